@@ -1,0 +1,57 @@
+"""The `opaque_stablehlo` backend of `torch.compile`."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from opaque_backend import private
+from opaque_backend.errors import OptionError
+from opaque_backend.graph.importer import import_graph
+from opaque_backend.graph.protect import protect
+from opaque_backend.options import Options
+from opaque_backend.program.specialise import CompiledGraph, Origin
+from opaque_backend.runtime.client import lost_to_fork
+
+
+def opaque_stablehlo(
+    gm: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    if mode not in (None, "default"):
+        raise OptionError(f"mode={mode!r} belongs to Inductor. This backend takes options= only.")
+    parsed = Options.parse(options)
+    origin = Origin()
+
+    def compiler(kind: str) -> Callable[..., CompiledGraph]:
+        def compile_graph(module: fx.GraphModule, _: Any = None) -> CompiledGraph:
+            graph = import_graph(module, parsed.inline_ops)
+            compiled = CompiledGraph(graph, parsed, dataclasses.replace(origin, kind=kind))
+            if not graph.symbols and not lost_to_fork():
+                compiled.general()
+            return compiled
+
+        return compile_graph
+
+    def split_joint_graph(joint: fx.GraphModule, inputs: Any, **settings: Any) -> Any:
+        # Merging equal calls would run a black box less often than eager. XLA merges the rest.
+        with torch._functorch.config.patch(cse=False):
+            forward, backward = private.min_cut_rematerialization_partition(
+                joint, inputs, **settings
+            )
+        origin.backward = lambda: compiler("backward")(backward)
+        return forward, backward
+
+    protect(gm)
+    return private.aot_autograd(  # type: ignore[no-any-return]
+        inference_compiler=compiler("inference"),
+        fw_compiler=compiler("forward"),
+        bw_compiler=compiler("backward"),
+        partition_fn=split_joint_graph,
+        keep_inference_input_mutations=True,
+    )(gm, example_inputs)

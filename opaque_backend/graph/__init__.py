@@ -1,0 +1,1 @@
+"""From a torch graph to a Plan. Needs neither JAX nor torch-xla."""

@@ -1,0 +1,122 @@
+"""Builds a function of core ops, sharing repeats and keeping data in the order it arrived."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from opaque_backend.graph.core import ELEMENTWISE, SPEC, Function, Instr, inverse, permuted
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.body: list[Instr] = []
+        # Where each instruction came from, for locations in the StableHLO.
+        self.labels: list[str] = []
+        self.label = ""
+        self._positions: dict[Instr, int] = {}
+        self._parameters = 0
+
+    def parameter(self, shape: Sequence[Any], dtype: torch.dtype) -> int:
+        self._parameters += 1
+        return self.add(Instr("parameter", (), (self._parameters - 1,), tuple(shape), dtype))
+
+    def add(self, instr: Instr) -> int:
+        assert len(instr.attrs) == len(SPEC[instr.op]), instr
+        simpler = self._simplified(instr)
+        if simpler is not None:
+            return simpler
+        if instr not in self._positions:
+            self._positions[instr] = len(self.body)
+            self.body.append(instr)
+            self.labels.append(self.label)
+        return self._positions[instr]
+
+    def transpose(self, operand: int, permutation: Sequence[int]) -> int:
+        source = self.body[operand]
+        shape = permuted(source.shape, permutation)
+        return self.add(Instr("transpose", (operand,), (tuple(permutation),), shape, source.dtype))
+
+    def inline(self, function: Function, arguments: Sequence[int]) -> list[int]:
+        positions = list(arguments)
+        for instr in function.body[len(arguments) :]:
+            positions.append(self.add(instr._replace(operands=permuted(positions, instr.operands))))
+        return [positions[output] for output in function.outputs]
+
+    def finish(self, outputs: Sequence[int]) -> tuple[Function, tuple[str, ...]]:
+        """The function that computes `outputs`, and the label of each of its instructions."""
+        live = set(outputs)
+        for position in reversed(range(len(self.body))):
+            if position in live:
+                live.update(self.body[position].operands)
+        parameters = [at for at, instr in enumerate(self.body) if instr.op == "parameter"]
+        kept = parameters + sorted(live.difference(parameters))
+        moved = {old: new for new, old in enumerate(kept)}
+        body = tuple(
+            instr._replace(operands=tuple(moved[operand] for operand in instr.operands))
+            for instr in permuted(self.body, kept)
+        )
+        function = Function(body, tuple(moved[output] for output in outputs))
+        return function, permuted(self.labels, kept)
+
+    def _simplified(self, instr: Instr) -> int | None:
+        if not instr.operands:
+            return None
+        first = self.body[instr.operands[0]]
+        if instr.op == "transpose":
+            return self._simplified_transpose(instr, first)
+        if instr.op in ("reshape", "broadcast", "slice") and instr.shape == first.shape:
+            return instr.operands[0]
+        if instr.op == first.op == "reshape":
+            return self.add(instr._replace(operands=first.operands))
+        if instr.op == first.op == "broadcast":
+            dims = permuted(instr.attrs[0], first.attrs[0])
+            return self.add(instr._replace(operands=first.operands, attrs=(dims,)))
+        if instr.op == "dot":
+            return self._dot_without_transposes(instr)
+        if instr.op in ELEMENTWISE:
+            return self._elementwise_before_transpose(instr)
+        return None
+
+    def _simplified_transpose(self, instr: Instr, source: Instr) -> int | None:
+        (permutation,) = instr.attrs
+        if permutation == tuple(range(len(permutation))):
+            return instr.operands[0]
+        if source.op == "transpose":
+            return self.transpose(source.operands[0], permuted(source.attrs[0], permutation))
+        if source.op == "broadcast":
+            dims = permuted(inverse(permutation), source.attrs[0])
+            order = inverse(dims)
+            operand = self.transpose(source.operands[0], order)
+            attrs = (permuted(dims, order),)
+            return self.add(Instr("broadcast", (operand,), attrs, instr.shape, instr.dtype))
+        return None
+
+    def _elementwise_before_transpose(self, instr: Instr) -> int | None:
+        """Computes in the operands' own order. XLA's CPU backend would make them row-major."""
+        sources = [self.body[at] for at in instr.operands if self.body[at].op != "broadcast"]
+        if not sources or any(s.op != "transpose" or s.attrs != sources[0].attrs for s in sources):
+            return None
+        (permutation,) = sources[0].attrs
+        back = inverse(permutation)
+        operands = tuple(self.transpose(operand, back) for operand in instr.operands)
+        computed = self.add(instr._replace(operands=operands, shape=permuted(instr.shape, back)))
+        return self.transpose(computed, permutation)
+
+    def _dot_without_transposes(self, instr: Instr) -> int | None:
+        contracting, batch, precision = instr.attrs
+        for side, operand in enumerate(instr.operands):
+            source = self.body[operand]
+            if source.op != "transpose":
+                continue
+            (permutation,) = source.attrs
+            bound = contracting[side] + batch[side]
+            free = [was for dim, was in enumerate(permutation) if dim not in bound]
+            if free == sorted(free):
+                operands, contracting, batch = list(instr.operands), list(contracting), list(batch)
+                operands[side] = source.operands[0]
+                contracting[side] = permuted(permutation, contracting[side])
+                batch[side] = permuted(permutation, batch[side])
+                attrs = (tuple(contracting), tuple(batch), precision)
+                return self.add(instr._replace(operands=tuple(operands), attrs=attrs))
+        return None

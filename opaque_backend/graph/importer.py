@@ -1,0 +1,195 @@
+"""Reads a functional FX graph, with its metadata, into a Graph."""
+
+import functools
+import operator
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from opaque_backend import private
+from opaque_backend.errors import CompileError, at
+from opaque_backend.graph import mutating, opaque
+from opaque_backend.graph.einsum import WholeEinsums
+from opaque_backend.graph.ir import Call, Graph, Symbol, TensorType, Value, leaves, mapped
+from opaque_backend.graph.sizes import Expr, SizeTable
+
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_LIBRARY_FOLDERS = tuple(
+    os.path.dirname(file) + os.sep for file in (torch.__file__, private.__file__)
+)
+
+
+def import_graph(module: fx.GraphModule, inline_ops: frozenset[str] = frozenset()) -> Graph:
+    sizes = SizeTable()
+    examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+    symbols = _name_symbols(examples, sizes)
+    graph = _Importer(sizes, inline_ops).read(module)
+    graph.symbols = symbols
+    return graph
+
+
+def _name_symbols(examples: Sequence[Any], sizes: SizeTable) -> list[Symbol]:
+    """Names the symbols among the inputs, then any size that they do not determine."""
+    found = []
+    for position, example in enumerate(examples):
+        if isinstance(example, torch.Tensor) and example.layout == torch.strided:
+            found += [(size, position, "size", dim) for dim, size in enumerate(example.shape)]
+            found += [(step, position, "stride", dim) for dim, step in enumerate(example.stride())]
+        else:
+            found.append((example, position, "value", 0))
+    symbolic = [entry for entry in found if isinstance(entry[0], torch.SymInt)]
+    symbols: list[Symbol] = []
+    for size, *place in sorted(symbolic, key=lambda entry: not entry[0].node.expr.is_Symbol):
+        if sizes.size(size) is None:
+            symbols.append(Symbol(f"s{len(symbols)}", *place))
+            sizes.name(size, symbols[-1].name)
+    return symbols
+
+
+@functools.lru_cache(maxsize=4096)
+def _user_line(stack_trace: str) -> str:
+    frames = _FRAME.findall(stack_trace)
+    own = [frame for frame in frames if not frame[0].startswith(_LIBRARY_FOLDERS)] or frames
+    return ":".join(own[-1]) if own else ""
+
+
+def origin(node: fx.Node) -> dict[str, str]:
+    """The user's line and module path that a node stems from."""
+    modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    path = list(modules.values())[-1][0] if modules else ""
+    path = re.sub(r"^[LG]\['\w+'\]|\._modules|['\]]", "", path).replace("[", ".").strip(".")
+    return {"source": _user_line(node.meta.get("stack_trace") or ""), "module": path}
+
+
+class _Importer:
+    def __init__(self, sizes: SizeTable, inline_ops: frozenset[str]) -> None:
+        self._sizes = sizes
+        self._inline_ops = inline_ops
+        self._calls: list[Call] = []
+        self._constants: dict[Value, Any] = {}
+        self._examples: dict[Value, Any] = {}
+
+    def read(self, module: fx.GraphModule) -> Graph:
+        examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+        inputs = [self._value(example) for example in examples]
+        known = map(self._known, examples, inputs)
+        outputs = self._walk(module, list(known), None)
+        return Graph(inputs, self._calls, outputs, self._constants)
+
+    def _walk(self, module: fx.GraphModule, arguments: list[Any], at: dict[str, str] | None) -> Any:
+        env: dict[fx.Node, Any] = {}
+        remaining = iter(arguments)
+        for node in module.graph.nodes:
+            args, kwargs = mapped((node.args, node.kwargs), env.__getitem__, fx.Node)
+            if node.op == "placeholder":
+                env[node] = next(remaining)
+            elif node.op == "get_attr":
+                env[node] = self._attribute(operator.attrgetter(node.target)(module))
+            elif node.op == "output":
+                return args[0]
+            elif node.target is operator.getitem and not isinstance(args[0], Value):
+                env[node] = args[0] and args[0][args[1]]
+            else:
+                env[node] = self._call(node, args, kwargs, at or origin(node))
+
+    def _attribute(self, attribute: Any) -> Any:
+        if isinstance(attribute, fx.GraphModule):
+            return _Importer(self._sizes, self._inline_ops).read(attribute)
+        value = self._value(attribute)
+        self._constants[value] = attribute
+        return value
+
+    def _value(self, example: Any) -> Value:
+        value = Value()
+        if isinstance(example, torch.Tensor):
+            if example.device.type not in ("cpu", "meta"):
+                raise CompileError(
+                    f"A tensor is on {example.device}, but this backend takes and returns CPU "
+                    "tensors. Move the model and its inputs with .cpu()."
+                )
+            strided = example.layout == torch.strided and not example.is_nested
+            plain = strided and example.is_cpu and not (example.is_conj() or example.is_neg())
+            shape = () if example.is_nested else tuple(map(self._sizes.size, example.shape))
+            strides = map(self._sizes.size, example.stride()) if strided else [0] * len(shape)
+            value.type = TensorType(shape, example.dtype, tuple(strides), plain)
+        self._examples[value] = example
+        return value
+
+    def _known(self, example: Any, otherwise: Any) -> Any:
+        """A size that the inputs determine needs no value and no call."""
+        size = self._sizes.size(example) if isinstance(example, torch.SymInt) else None
+        if isinstance(size, Expr):
+            self._examples[size] = example  # type: ignore[index]
+        return otherwise if size is None else size
+
+    def _call(self, node: fx.Node, args: Any, kwargs: Any, at: dict[str, str]) -> Any:
+        target: Any = node.target
+        example = node.meta.get("val", node.meta.get("example_value"))
+        if (size := self._known(example, None)) is not None:
+            return size
+        result = mapped(example, lambda leaf: None if leaf is None else self._value(leaf))
+        if node.op == "call_method":
+            target = getattr(torch.Tensor, target)
+        call = Call(_name(target), target, args, kwargs, result, at["source"], at["module"])
+        if target is torch.ops.higher_order.with_effects:
+            return self._without_token(call)
+        self._append(call, example)
+        return call.result
+
+    def _without_token(self, wrapped: Call) -> Any:
+        """Islands run in program order anyway, so the token passes straight through."""
+        token, target, *args = wrapped.args
+        _, *results = wrapped.result or (None, None)
+        result = results[0] if len(results) == 1 else tuple(results)
+        origin = wrapped.source, wrapped.module
+        call = Call(_name(target), target, tuple(args), wrapped.kwargs, result, *origin, True)
+        self._append(call, None)
+        return token, *results
+
+    def _append(self, call: Call, example: Any) -> None:
+        if call.name in self._inline_ops and call.is_op:
+            call.result = self._inline(call)
+        elif opaque.is_wrapper(call):
+            self._calls.append(opaque.unwrapped(call))
+        elif mutating.is_wrapper(call):
+            self._calls.extend(mutating.unwrapped(call))
+        else:
+            on_scalars = not any(v.type for v in call.results) and not call.is_op
+            call.glue = on_scalars and not isinstance(call.target, private.HigherOrderOperator)
+            self._calls.append(call)
+
+    def _inline(self, call: Call) -> Any:
+        """Traces the op's CPU kernel. Autograd has already run, so its own backward stays."""
+        arguments = list(dict.fromkeys(leaves((call.args, call.kwargs), Value | Expr)))
+
+        def kernel(*examples: Any) -> Any:
+            given = dict(zip(arguments, examples, strict=True))
+            args, kwargs = mapped((call.args, call.kwargs), given.__getitem__, Value | Expr)
+            with WholeEinsums():
+                return call.target._op_dk(private.DispatchKey.CPU, *args, **kwargs)
+
+        examples = [self._examples[argument] for argument in arguments]
+        functional = private.dispatch_functionalize(kernel, private.FunctionalTensorMode())
+        try:
+            with private.detect_fake_mode(examples), torch.no_grad():
+                body = make_fx(functional)(*examples)
+        except Exception as error:
+            raise CompileError(
+                f"{call.name}{at(call.source)} is in inline_ops, but its body cannot be traced: "
+                f"{error}\nRemove it from inline_ops to run it as an island."
+            ) from error
+        body.graph.eliminate_dead_code()
+        return self._walk(body, arguments, {"source": call.source, "module": call.module})
+
+
+def _name(target: Any) -> str:
+    if isinstance(target, private.OpOverload):
+        return str(target._schema.name)
+    if isinstance(target, private.HigherOrderOperator):
+        return f"higher_order::{target.name()}"
+    return opaque.function_name(target)

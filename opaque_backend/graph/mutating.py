@@ -1,0 +1,59 @@
+"""Turns torch's functional wrapper of a mutating op back into copies, views and the op."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from opaque_backend import private
+from opaque_backend.graph.ir import Call, Value, leaves, mapped
+
+aten: Any = torch.ops.aten
+_WRAPPERS = ("higher_order::auto_functionalized", "higher_order::auto_functionalized_v2")
+
+# The call that protects a base from the write. `inplace` drops it where that is safe.
+SCRATCH_COPY = "opaque_backend::scratch_copy"
+
+
+def is_wrapper(call: Call) -> bool:
+    wraps_op = call.name in _WRAPPERS and isinstance(call.args[0], private.OpOverload)
+    # An op with out= arguments has no base to write to, and stays wrapped.
+    return wraps_op and call.kwargs.get("_all_bases") != []
+
+
+def unwrapped(wrapper: Call) -> list[Call]:
+    """The wrapper returns the op's results, then the new state of each mutated base."""
+    op, kwargs = wrapper.args[0], dict(wrapper.kwargs)
+    names, types = private.get_mutable_args(op)
+    bases = kwargs.pop("_all_bases", None)
+    with_views = bases is not None
+    bases = bases if with_views else [kwargs[name] for name in names]
+    split = len(wrapper.result) - len(bases)
+    returned, written = wrapper.result[:split], wrapper.result[split:]
+    calls = [
+        Call(SCRATCH_COPY, private.clone_preserve_strides, (base,), {}, copy, glue=True)
+        for base, copy in zip(leaves(bases, Value), leaves(written, Value), strict=True)
+    ]
+
+    def view(info: Any) -> Value:
+        base: Value = written[info.base_index]
+        if hasattr(info, "stride"):
+            target, args = aten.as_strided.default, (info.size, info.stride, info.storage_offset)
+        elif hasattr(info, "start"):
+            target, args = aten.slice.Tensor, (info.dim, info.start, info.end)
+        else:
+            return base
+        calls.append(wrapper.derive(target, (base, *args), Value(), glue=True))
+        return calls[-1].results[0]
+
+    if with_views:
+        views = private.read_view_information_from_args(names, types, kwargs, bases)
+        kwargs |= mapped(views, lambda info: info and view(info))
+    else:
+        kwargs |= dict(zip(names, written, strict=True))
+    schema = op._schema.arguments
+    named = wrapper.derive(op, (), returned[0] if split == 1 else tuple(returned), kwargs=kwargs)
+    given = named.named_args()
+    args = tuple(given[arg.name] for arg in schema if not arg.kwarg_only)
+    keywords = {arg.name: given[arg.name] for arg in schema if arg.kwarg_only}
+    return [*calls, dataclasses.replace(named, args=args, kwargs=keywords)]

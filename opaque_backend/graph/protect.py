@@ -1,0 +1,61 @@
+"""Rewrites the nodes that AOTAutograd would otherwise run or dissolve."""
+
+import types
+from typing import Any
+
+import torch
+from torch import fx
+
+from opaque_backend.graph import opaque
+from opaque_backend.graph.einsum import einsum
+from opaque_backend.graph.ir import leaves, mapped
+
+_TRACEABLE_MODULES = ("torch", "operator", "_operator", "math", "builtins", "opaque_backend")
+
+
+def protect(module: fx.GraphModule) -> None:
+    """Changes `module`, and the graphs inside it, in place."""
+    for part in module.modules():
+        if not isinstance(part, fx.GraphModule):
+            continue
+        targets = {
+            node: _protected(node) for node in part.graph.nodes if node.op == "call_function"
+        }
+        changed = {node: target for node, target in targets.items() if target is not node.target}
+        for node, target in changed.items():
+            node.target = target
+        if changed:
+            part.recompile()
+
+
+def _protected(node: fx.Node) -> Any:
+    target = node.target
+    if target is torch.einsum:
+        return einsum
+    # Dynamo's graphs have no "val", and their Python targets are there to be traced.
+    declared = isinstance(target, types.FunctionType) and "val" in node.meta
+    if not declared or (target.__module__ or "").split(".")[0] in _TRACEABLE_MODULES:
+        return target
+    if hasattr(target, "island_name"):
+        return target
+    return opaque.opaque(target, fake=_fake_from(node), effectful=not node.users)
+
+
+def _fake_from(node: fx.Node) -> Any:
+    """A fake that repeats the node's metadata, with the sizes of the current trace."""
+    examples = list(leaves(fx.map_arg((node.args, node.kwargs), lambda n: n.meta.get("val"))))
+
+    def fake(*args: Any, **kwargs: Any) -> Any:
+        sizes = {}
+        for example, given in zip(examples, leaves((args, kwargs)), strict=False):
+            both_tensors = isinstance(example, torch.Tensor) and isinstance(given, torch.Tensor)
+            pairs = zip(example.shape, given.shape, strict=False) if both_tensors else ()
+            sizes.update({str(then): now for then, now in pairs if not isinstance(then, int)})
+
+        def like(example: torch.Tensor) -> torch.Tensor:
+            shape = [sizes.get(str(size), size) for size in example.shape]
+            return torch.empty_permuted(shape, example.dim_order(), dtype=example.dtype)
+
+        return mapped(node.meta["val"], like, torch.Tensor)
+
+    return fake

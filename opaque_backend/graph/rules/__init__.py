@@ -1,0 +1,27 @@
+"""Torch's meaning of each op, written once in core ops. Importing a family registers it."""
+
+from opaque_backend.graph.rules import (
+    contraction,
+    creation,
+    distrusted,
+    elementwise,
+    indexing,
+    normalisation,
+    pooling,
+    random,
+    reduction,
+    shape,
+)
+
+__all__ = [
+    "contraction",
+    "creation",
+    "distrusted",
+    "elementwise",
+    "indexing",
+    "normalisation",
+    "pooling",
+    "random",
+    "reduction",
+    "shape",
+]

@@ -1,0 +1,210 @@
+"""Gathers and scatters. XLA clamps a bad index, so each of these checks as eager does."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from opaque_backend.graph.array import (
+    Array,
+    Unlowerable,
+    broadcast_shape,
+    concatenate,
+    emit,
+    full,
+    iota,
+    require,
+    scalar,
+    where,
+)
+from opaque_backend.graph.core import inverse
+from opaque_backend.graph.rules.registry import aten, rule
+
+_COMBINE = {"sum": "add", "add": "add", "prod": "mul", "multiply": "mul"}
+_COMBINE |= {"amax": "max", "amin": "min"}
+
+
+def checked(index: Array, size: Any, *, wraps: bool = False) -> Array:
+    if index.dtype not in (torch.int32, torch.int64):
+        raise Unlowerable("a mask selects a number of elements that depends on the data")
+    index = index.to(torch.int64)
+    inside = (index >= (-size if wraps else 0)) & (index < size)
+    require(inside, f"index out of range in self: an index is out of bounds for size {size}")
+    return where(index < 0, index + size, index) if wraps else index
+
+
+def _stacked(indices: Sequence[Array]) -> Array:
+    shape = broadcast_shape(indices)
+    return concatenate([i.expand(shape).reshape((*shape, 1)) for i in indices], len(shape))
+
+
+def gather(x: Array, indices: Sequence[Array]) -> Array:
+    """`x[*indices]` for valid, non-negative indices."""
+    stacked = _stacked(indices)
+    shape = stacked.shape[:-1] + x.shape[len(indices) :]
+    if statically_known_true(x.size == 0):
+        return full(shape, 0, x.dtype)
+    return emit("gather", [x, stacked], shape, x.dtype)
+
+
+def scatter(x: Array, indices: Sequence[Array], updates: Array, combine: str) -> Array:
+    """Combines `updates` into `x[*indices]`."""
+    stacked = _stacked(indices)
+    updates = updates.expand(stacked.shape[:-1] + x.shape[len(indices) :])
+    if statically_known_true(x.size * updates.size == 0):
+        return x
+    if x.dtype == torch.bool and combine != "set":
+        raise Unlowerable("it accumulates booleans")
+    return emit("scatter", [x, stacked, updates], x.shape, x.dtype, combine)
+
+
+def _selection_order(dims: Sequence[int], index_rank: int, result_rank: int) -> list[int]:
+    """Moves the index's dimensions from the front to where torch puts them."""
+    place = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
+    rest = list(range(index_rank, result_rank))
+    return rest[:place] + list(range(index_rank)) + rest[place:]
+
+
+def _select(x: Array, indices: dict[int, Array]) -> Array:
+    dims = list(indices)
+    taken = gather(x.transpose(dims + x.others(dims)), list(indices.values()))
+    return taken.transpose(_selection_order(dims, taken.ndim - x.ndim + len(dims), taken.ndim))
+
+
+def _assign(x: Array, indices: dict[int, Array], values: Array, combine: str) -> Array:
+    dims = list(indices)
+    moved = x.transpose(dims + x.others(dims))
+    index_shape = broadcast_shape(list(indices.values()))
+    shape = [*index_shape, *moved.shape[len(dims) :]]
+    order = _selection_order(dims, len(index_shape), len(shape))
+    values = values.reshape(values.shape[max(values.ndim - len(shape), 0) :]).to(x.dtype)
+    updates = values.expand([shape[dim] for dim in order]).transpose(inverse(order))
+    written = scatter(moved, list(indices.values()), updates, combine)
+    return written.transpose(inverse(dims + x.others(dims)))
+
+
+def take(x: Array, dim: int, index: Array) -> Array:
+    return _select(x, {dim: index})
+
+
+def along(index: Array, dim: int) -> list[Array]:
+    """The full coordinates that `torch.gather` and `torch.scatter` mean."""
+    return [index if axis == dim else iota(index.shape, axis) for axis in range(index.ndim)]
+
+
+def at_least_1d(x: Array) -> Array:
+    return x if x.ndim else x.reshape([1])
+
+
+def _by_dim(x: Array, indices: Sequence[Array | None]) -> dict[int, Array]:
+    given = ((dim, index) for dim, index in enumerate(indices) if index is not None)
+    return {dim: checked(index, x.shape[dim], wraps=True) for dim, index in given}
+
+
+@rule(aten.index.Tensor)
+def index(x: Array, indices: Sequence[Array | None]) -> Array:
+    return _select(x, _by_dim(x, indices))
+
+
+@rule(aten._unsafe_index.Tensor)
+def unchecked_index(x: Array, indices: Sequence[Array | None]) -> Array:
+    given = {dim: i.to(torch.int64) for dim, i in enumerate(indices) if i is not None}
+    return _select(x, {dim: where(i < 0, i + x.shape[dim], i) for dim, i in given.items()})
+
+
+@rule(aten.index_put.default, aten._unsafe_index_put)
+def index_put(
+    x: Array, indices: Sequence[Array | None], values: Array, accumulate: bool = False
+) -> Array:
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    if len(given) == 1 and given[0][1].dtype == torch.bool and values.ndim == 0:
+        ((dim, mask),) = given
+        written = x + values.to(x.dtype) if accumulate else values.to(x.dtype)
+        return where(mask.spread(x.shape, range(dim, dim + mask.ndim)), written, x)
+    return _assign(x, _by_dim(x, indices), values, "add" if accumulate else "set")
+
+
+@rule(aten.embedding)
+def embedding(weight: Array, indices: Array, *_: Any, **__: Any) -> Array:
+    return take(weight, 0, checked(indices, weight.shape[0]))
+
+
+@rule(aten.index_select.default)
+def index_select(x: Array, dim: int, index: Array) -> Array:
+    rows = at_least_1d(x)
+    taken = take(rows, x.axis(dim), checked(at_least_1d(index), rows.shape[dim]))
+    return taken if x.ndim else taken.reshape(())
+
+
+def _assign_rows(x: Array, dim: int, index: Array, source: Array, combine: str) -> Array:
+    rows = at_least_1d(x)
+    indices = {x.axis(dim): checked(at_least_1d(index), rows.shape[dim])}
+    return _assign(rows, indices, at_least_1d(source), combine).reshape(x.shape)
+
+
+@rule(aten.index_copy.default)
+def index_copy(x: Array, dim: int, index: Array, source: Array) -> Array:
+    return _assign_rows(x, dim, index, source, "set")
+
+
+@rule(aten.index_add.default)
+def index_add(x: Array, dim: int, index: Array, source: Array, *, alpha: Any = 1) -> Array:
+    return _assign_rows(x, dim, index, source if alpha == 1 else source * alpha, "add")
+
+
+@rule(aten.gather.default)
+def gather_along(x: Array, dim: int, index: Array, *, sparse_grad: bool = False) -> Array:
+    if statically_known_true(index.size == 0):
+        return full(index.shape, 0, x.dtype)
+    rows = at_least_1d(x)
+    coordinates = along(checked(at_least_1d(index), rows.shape[dim]), x.axis(dim))
+    return gather(rows, coordinates).reshape(index.shape)
+
+
+def _scatter_along(x: Array, dim: int, index: Array, source: Any, combine: str) -> Array:
+    if statically_known_true(index.size == 0):
+        return x
+    rows, index, updates = at_least_1d(x), at_least_1d(index), scalar(source, x.dtype)
+    for axis in range(updates.ndim):
+        updates = updates.slice(axis, 0, index.shape[axis])
+    coordinates = along(checked(index, rows.shape[dim]), x.axis(dim))
+    if combine == "set":
+        return scatter(rows, coordinates, updates, combine).reshape(x.shape)
+    return (
+        scatter(rows.widened(), coordinates, updates.widened(), combine)
+        .to(x.dtype)
+        .reshape(x.shape)
+    )
+
+
+@rule(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
+def scatter_along(x: Array, dim: int, index: Array, source: Any, *, reduce: str = "") -> Array:
+    return _scatter_along(x, dim, index, source, _COMBINE.get(reduce, "set"))
+
+
+@rule(aten.scatter_add.default)
+def scatter_add(x: Array, dim: int, index: Array, source: Array) -> Array:
+    return _scatter_along(x, dim, index, source, "add")
+
+
+@rule(aten.scatter_reduce.two)
+def scatter_reduce(
+    x: Array, dim: int, index: Array, source: Array, reduce: str, *, include_self: bool = True
+) -> Array:
+    if reduce == "mean" and not x.dtype.is_floating_point:
+        raise Unlowerable("it takes a mean of integers")
+    if not include_self:
+        # Any one of the updates is a neutral start for a maximum or a minimum.
+        neutral = {"sum": 0, "mean": 0, "prod": 1}.get(reduce, source)
+        x = _scatter_along(x, dim, index, neutral, "set")
+    combined = _scatter_along(x, dim, index, source, _COMBINE.get(reduce, "add"))
+    if reduce != "mean":
+        return combined
+    counts = _scatter_along(full(x.shape, include_self, torch.int64), dim, index, 1, "add")
+    return combined / where(counts.eq(0), 1, counts).to(x.dtype)
+
+
+@rule(aten.take.default)
+def take_flat(x: Array, index: Array) -> Array:
+    return take(x.reshape([x.size]), 0, checked(index, x.size, wraps=True))

@@ -1,0 +1,124 @@
+"""Pooling, as elementwise ops over one strided slice for each place in the window."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from opaque_backend.graph.array import Array, Unlowerable, binary, full, iota, where
+from opaque_backend.graph.core import identity
+from opaque_backend.graph.rules.contraction import per_axis
+from opaque_backend.graph.rules.elementwise import is_nan
+from opaque_backend.graph.rules.indexing import along, scatter
+from opaque_backend.graph.rules.reduction import mean_over
+from opaque_backend.graph.rules.registry import aten, rule
+
+_MAX_WINDOW = 64
+
+
+class _Windows:
+    def __init__(self, x: Array, axes: int, ceil_mode: bool, *geometry: Sequence[int]) -> None:
+        kernel, stride, padding, dilation = geometry
+        self.dims = range(x.ndim - axes, x.ndim)
+        self.kernel, self.stride, self.padding, self.dilation = (
+            dict(zip(self.dims, per_axis(values, axes), strict=True))
+            for values in (kernel, stride or kernel, padding, dilation)
+        )
+        if math.prod(self.kernel.values()) > _MAX_WINDOW:
+            raise Unlowerable(f"its window has over {_MAX_WINDOW} elements")
+        self.counts, self.widths = {}, {}
+        for dim in self.dims:
+            size, step, low = x.shape[dim], self.stride[dim], self.padding[dim]
+            reach = (self.kernel[dim] - 1) * self.dilation[dim] + 1
+            count = (size + 2 * low - reach + (step - 1) * ceil_mode) // step + 1
+            if ceil_mode and (count - 1) * step >= size + low:
+                count -= 1
+            self.counts[dim] = count
+            self.widths[dim] = (low, (count - 1) * step + reach - size - low, 0)
+
+    def taps(self, x: Array, outside: Any) -> list[Array]:
+        padded, taps = x.pad(self.widths, outside), []
+        for place in itertools.product(*map(range, self.kernel.values())):
+            tap = padded
+            for dim, offset in zip(self.dims, place, strict=True):
+                tap = tap.slice(
+                    dim, offset * self.dilation[dim], self.counts[dim], self.stride[dim]
+                )
+            taps.append(tap)
+        return taps
+
+
+def max_pool(
+    axes: int,
+    x: Array,
+    kernel: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    ceil_mode: bool = False,
+) -> tuple[Array, Array]:
+    windows = _Windows(x, axes, ceil_mode, kernel, stride, padding, dilation)
+    taps = windows.taps(x, identity("max", x.dtype))
+    peak = functools.reduce(functools.partial(binary, "max"), taps)
+    plane = (1,) * (x.ndim - axes) + x.shape[-axes:]
+    places = windows.taps(iota([math.prod(plane)], 0).reshape(plane), -1)
+    # Eager keeps the first maximum, but the last NaN.
+    index = full(peak.shape, -1, torch.int64)
+    for tap, place in zip(taps, places, strict=True):
+        index = where((tap.eq(peak) & (index < 0)) | is_nan(tap), place, index)
+    return peak, index
+
+
+def max_pool_backward(axes: int, grad: Array, x: Array, *arguments: Any) -> Array:
+    def rows(array: Array) -> Array:
+        return array.reshape([math.prod(array.shape[:-axes]), math.prod(array.shape[-axes:])])
+
+    zeros = rows(full(x.shape, 0, x.dtype)).widened()
+    summed = scatter(zeros, along(rows(arguments[-1]), 1), rows(grad).widened(), "add")
+    return summed.reshape(x.shape).to(x.dtype)
+
+
+def average_pool(
+    axes: int,
+    x: Array,
+    kernel: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Array:
+    if not x.dtype.is_floating_point:
+        raise Unlowerable("it averages integers")
+    windows = _Windows(x, axes, ceil_mode, kernel, stride, padding, (1,))
+    total = functools.reduce(Array.__add__, windows.taps(x.widened(), 0))
+    if divisor_override:
+        return (total / divisor_override).to(x.dtype)
+    count = full((), 1, torch.int64)
+    for dim in windows.dims:
+        margin = windows.padding[dim] * count_include_pad
+        start = iota(total.shape, dim) * windows.stride[dim] - windows.padding[dim]
+        end = binary("min", start + windows.kernel[dim], x.shape[dim] + margin)
+        count = count * (end - binary("max", start, -margin))
+    return (total / count.to(total.dtype)).to(x.dtype)
+
+
+for _axes in (2, 3):
+    _max_pool = f"max_pool{_axes}d_with_indices"
+    rule(getattr(aten, _max_pool))(functools.partial(max_pool, _axes))
+    rule(getattr(aten, f"{_max_pool}_backward"))(functools.partial(max_pool_backward, _axes))
+    rule(getattr(aten, f"avg_pool{_axes}d"))(functools.partial(average_pool, _axes))
+
+
+@rule(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
+def adaptive_average_pool(x: Array, counts: Sequence[int]) -> Any:
+    first = x.ndim - len(counts)
+    pairs = list(zip(counts, x.shape[first:], strict=True))
+    if any(not count or size % count for count, size in pairs):
+        return NotImplemented
+    tiles = [part for count, size in pairs for part in (count, size // count)]
+    tiled = x.widened().reshape([*x.shape[:first], *tiles])
+    return mean_over(tiled, range(first + 1, tiled.ndim, 2), keepdim=False).to(x.dtype)

@@ -1,0 +1,1 @@
+"""From regions of core ops to StableHLO."""

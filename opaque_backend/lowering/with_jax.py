@@ -1,0 +1,112 @@
+"""The JAX lowerer: one `jax.lax` call for each core op."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from opaque_backend.graph import core
+from opaque_backend.graph.core import Function, Instr
+from opaque_backend.graph.ir import mapped
+from opaque_backend.graph.sizes import OPERATIONS, Expr, evaluate
+from opaque_backend.lowering.dtypes import JAX_DTYPES
+
+_SIZE_OPERATIONS = OPERATIONS | {
+    "Max": lambda *sizes: functools.reduce(jax.core.max_dim, sizes),
+    "Min": lambda *sizes: functools.reduce(jax.core.min_dim, sizes),
+}
+_RENAMED = {"shift_right": "shift_right_arithmetic"}
+_RENAMED |= {name: f"bitwise_{name}" for name in ("and", "or", "xor", "not")}
+_REDUCERS = {"add": "sum", "mul": "prod"}
+
+
+def sized(tree: Any, symbols: Mapping[str, Any]) -> Any:
+    """`tree` with JAX's symbolic sizes in place of ours."""
+    return mapped(tree, lambda size: evaluate(size, symbols, _SIZE_OPERATIONS), Expr)
+
+
+def trace(
+    function: Function, labels: Sequence[str], symbols: Mapping[str, Any], *arguments: Any
+) -> list[Any]:
+    values = list(arguments)
+    labelled = list(zip(function.body, labels, strict=True))[len(arguments) :]
+    for label, group in itertools.groupby(labelled, key=lambda pair: pair[1]):
+        with jax.named_scope(label) if label else contextlib.nullcontext():
+            for instr, _ in group:
+                if symbols:
+                    instr = Instr(*sized(instr, symbols))
+                operands = core.permuted(values, instr.operands)
+                values.append(_RULES[instr.op](instr, *operands, *instr.attrs))
+    return [values[output] for output in function.outputs]
+
+
+def _constant(instr: Instr, text: str) -> Any:
+    with np.errstate(over="ignore"):
+        return np.array(core.constant_value(text, instr.dtype)).astype(JAX_DTYPES[instr.dtype])
+
+
+def _argsort(instr: Instr, keys: Any, dim: int) -> Any:
+    positions = lax.broadcasted_iota(np.int64, instr.shape, dim)
+    return lax.sort((keys, positions), dim, is_stable=True, num_keys=1)[1]
+
+
+def _convolution(instr: Instr, x: Any, kernel: Any, *attrs: Any) -> Any:
+    *geometry, groups, precision = attrs
+    return lax.conv_general_dilated(
+        x, kernel, *geometry, feature_group_count=groups, precision=precision
+    )
+
+
+def _gather(instr: Instr, x: Any, indices: Any) -> Any:
+    indexed = tuple(range(indices.shape[-1]))
+    kept = tuple(range(indices.ndim - 1, len(instr.shape)))
+    sizes = (1,) * len(indexed) + x.shape[len(indexed) :]
+    numbers = lax.GatherDimensionNumbers(kept, indexed, indexed)
+    return lax.gather(x, indices, numbers, sizes, mode="promise_in_bounds")
+
+
+def _scatter(instr: Instr, x: Any, indices: Any, updates: Any, combine: str) -> Any:
+    indexed = tuple(range(indices.shape[-1]))
+    kept = tuple(range(indices.ndim - 1, updates.ndim))
+    scatter = lax.scatter if combine == "set" else getattr(lax, f"scatter_{combine}")
+    numbers = lax.ScatterDimensionNumbers(kept, indexed, indexed)
+    return scatter(x, indices, updates, numbers, mode="promise_in_bounds")
+
+
+def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda instr, *operands: function(*operands)
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    name: _elementwise(getattr(lax, _RENAMED.get(name, name)))
+    for name in core.ELEMENTWISE - {"convert", "bitcast"}
+} | {
+    "convert": lambda instr, x: lax.convert_element_type(x, JAX_DTYPES[instr.dtype]),
+    "bitcast": lambda instr, x: lax.bitcast_convert_type(x, JAX_DTYPES[instr.dtype]),
+    "constant": _constant,
+    "size": lambda instr, size: jax.numpy.asarray(size, np.int64),
+    "iota": lambda instr, dim: lax.broadcasted_iota(np.int64, instr.shape, dim),
+    "broadcast": lambda instr, x, dims: lax.broadcast_in_dim(x, instr.shape, dims),
+    "reshape": lambda instr, x: lax.reshape(x, instr.shape),
+    "transpose": lambda instr, x, permutation: lax.transpose(x, permutation),
+    "slice": lambda instr, x, *bounds: lax.slice(x, *bounds),
+    "concatenate": lambda instr, *arguments: lax.concatenate(arguments[:-1], arguments[-1]),
+    "pad": lambda instr, x, value, widths: lax.pad(x, value, widths),
+    "reverse": lambda instr, x, dims: lax.rev(x, dims),
+    "reduce": lambda instr, x, how, dims: getattr(lax, f"reduce_{_REDUCERS.get(how, how)}")(
+        x, dims
+    ),
+    "cumsum": lambda instr, x, dim: lax.cumsum(x, dim),
+    "argsort": _argsort,
+    "dot": lambda instr, a, b, contracting, batch, precision: lax.dot_general(
+        a, b, (contracting, batch), precision=precision
+    ),
+    "convolution": _convolution,
+    "gather": _gather,
+    "scatter": _scatter,
+}

@@ -1,0 +1,469 @@
+// The bridge between a running XLA program and torch. Policy stays in Python.
+//
+// Every island is a custom call to `Handle`. Its last operand and last result are the token: the
+// id of the running Call, or a negative number once something has failed, after which islands do
+// nothing. The token orders the islands, so a Call has at most one in flight.
+//
+// One binary serves every torch: it uses only the stable C shim, found at run time.
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cfenv>
+#include <chrono>
+#include <condition_variable>
+#include <cstring>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <thread>
+#include <vector>
+
+#include "xla/ffi/api/c_api.h"
+
+namespace {
+
+using namespace std::chrono_literals;
+using Words = const int64_t*;
+
+constexpr int32_t kIslandFailed = -1;
+constexpr std::string_view kIslandAttribute = "opaque_island";
+constexpr int kMaxCalls = 4096;
+
+// An island that runs without Python: a foreign FFI handler, or else an op of the dispatcher.
+struct Direct {
+  std::string name, overload;
+  XLA_FFI_Handler* foreign = nullptr;
+  std::vector<int64_t> words;  // The layout is in direct.py.
+};
+using Table = std::vector<Direct>;
+
+// Spins briefly before it sleeps, since a wake-up costs as much as ten small islands.
+class Event {
+ public:
+  void Set() {
+    std::lock_guard lock(mutex_);
+    set_ = true;
+    changed_.notify_one();
+  }
+  bool Take(std::chrono::microseconds spin, std::chrono::milliseconds timeout) {
+    auto until = std::chrono::steady_clock::now() + spin;
+    while (!set_ && std::chrono::steady_clock::now() < until) std::this_thread::yield();
+    if (!set_) {
+      std::unique_lock lock(mutex_);
+      changed_.wait_for(lock, timeout, [&] { return set_.load(); });
+    }
+    return set_.exchange(false);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::atomic<bool> set_{false};
+};
+
+struct Request {
+  int64_t island = 0;
+  std::vector<void*> buffers;  // Operands, then results.
+  int32_t* token = nullptr;
+  const XLA_FFI_Api* api = nullptr;
+  XLA_FFI_Future* future = nullptr;
+  fenv_t xla_mode;  // XLA flushes denormals to zero, and torch does not.
+};
+
+struct PythonError {
+  PyObject *type = nullptr, *value = nullptr, *traceback = nullptr;
+  void Keep() { type ? PyErr_Clear() : PyErr_Fetch(&type, &value, &traceback); }
+  PyObject* Raise() {
+    PyErr_Restore(type, value, traceback);
+    *this = {};
+    return nullptr;
+  }
+};
+
+struct Call {
+  const Table* table;
+  PyObject *islands, *state, *job, *result;
+  PythonError error;
+  std::thread::id caller;
+  fenv_t caller_mode;
+  Request request;
+  Event job_posted, caller_needed;
+  std::atomic<bool> finished, interrupted;
+  bool has_launcher = false;
+  int64_t failed_island;
+  std::string failure;
+  std::vector<std::vector<char>> failed_buffers;
+};
+
+Call* calls[kMaxCalls];
+std::atomic<int> call_count{0};
+PyObject* island_error;
+
+struct Shim {
+  int32_t (*from_blob)(void*, int64_t, Words, Words, int64_t, int32_t, int32_t, int32_t, void**);
+  int32_t (*empty_strided)(int64_t, Words, Words, int32_t, int32_t, int32_t, void**);
+  int32_t (*copy)(void*, void*, int32_t);
+  int32_t (*dispatch)(const char*, const char*, uint64_t*);
+  int32_t (*dim)(void*, int64_t*);
+  int32_t (*sizes)(void*, int64_t**);
+  int32_t (*dtype)(void*, int32_t*);
+  int32_t (*data)(void*, void**);
+  int32_t (*release)(void*);
+} shim;
+
+struct TensorWords {
+  int64_t dtype, bytes, rank;
+  Words sizes, strides;
+  explicit TensorWords(Words& at) : dtype(at[0]), bytes(at[1]), rank(at[2]), sizes(at + 3) {
+    strides = sizes + rank;
+    at = strides + rank;
+  }
+  void* Borrow(void* data) const {
+    void* tensor = nullptr;
+    shim.from_blob(data, rank, sizes, strides, 0, dtype, 0, -1, &tensor);
+    return tensor;
+  }
+  void* Copy(void* data) const {
+    void *tensor = nullptr, *storage = nullptr;
+    if (shim.empty_strided(rank, sizes, strides, dtype, 0, -1, &tensor)) return nullptr;
+    if (bytes && !shim.data(tensor, &storage)) std::memcpy(storage, data, bytes);
+    return tensor;
+  }
+  bool Store(void* tensor, void* data) const {
+    int64_t actual_rank, *actual_sizes;
+    int32_t actual_dtype;
+    if (shim.dim(tensor, &actual_rank) || shim.sizes(tensor, &actual_sizes) ||
+        shim.dtype(tensor, &actual_dtype) || actual_rank != rank || actual_dtype != dtype ||
+        !std::equal(sizes, sizes + rank, actual_sizes)) {
+      return false;
+    }
+    void* destination = Borrow(data);
+    bool stored = destination && !shim.copy(destination, tensor, 0);
+    shim.release(destination);
+    return stored;
+  }
+};
+
+bool RunNative(Call& call, const Direct& op) {
+  const std::vector<void*>& buffers = call.request.buffers;
+  Words at = op.words.data();
+  const int64_t borrows = *at++, operands = *at++, arguments = *at++;
+  std::vector<TensorWords> types;
+  for (size_t i = 0; i < buffers.size(); ++i) types.emplace_back(at);
+  std::vector<uint64_t> stack(std::max<size_t>(arguments, buffers.size()));
+  bool ok = true;
+  for (int64_t i = 0; i < arguments; ++i, at += 3) {
+    const int64_t is_tensor = at[0], is_boxed = at[1];
+    uint64_t word = at[2];
+    if (is_tensor) {
+      void* data = buffers[word];
+      word = reinterpret_cast<uint64_t>(borrows ? types[word].Borrow(data) : types[word].Copy(data));
+      ok = ok && word;
+    }
+    stack[i] = is_boxed ? reinterpret_cast<uint64_t>(new uint64_t(word)) : word;
+  }
+  // The dispatcher takes over the arguments, and leaves the results in their place.
+  const bool ran = ok && !shim.dispatch(op.name.c_str(), op.overload.c_str(), stack.data());
+  for (size_t i = operands; ran && i < buffers.size(); ++i) {
+    void* result = reinterpret_cast<void*>(stack[i - operands]);
+    ok = ok && types[i].Store(result, buffers[i]);
+    shim.release(result);
+  }
+  if (ran && ok) return true;
+  // The shim swallows the exception, so Python will repeat the call to raise it.
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    const char* data = static_cast<char*>(buffers[i]);
+    call.failed_buffers.emplace_back(data, data + types[i].bytes);
+  }
+  call.failure = "its C++ kernel failed, and then succeeded when asked for the error";
+  return false;
+}
+
+// Calls a handler that knows nothing of the token and the island's number.
+bool RunForeign(Call& call, const Direct& op, XLA_FFI_CallFrame* frame, int64_t own_attribute) {
+  XLA_FFI_CallFrame inner = *frame;
+  const XLA_FFI_Attrs& all = frame->attrs;
+  auto others = [&](auto* items) {
+    std::vector kept(items, items + all.size);
+    kept.erase(kept.begin() + own_attribute);
+    return kept;
+  };
+  auto types = others(all.types);
+  auto names = others(all.names);
+  auto values = others(all.attrs);
+  inner.attrs.types = types.data(), inner.attrs.names = names.data();
+  inner.attrs.attrs = values.data();
+  --inner.args.size, --inner.rets.size, --inner.attrs.size;
+  XLA_FFI_Error* error = op.foreign(&inner);
+  frame->future = inner.future;
+  if (!error) return true;
+  XLA_FFI_Error_GetMessage_Args text{XLA_FFI_Error_GetMessage_Args_STRUCT_SIZE, nullptr, error, ""};
+  frame->api->XLA_FFI_Error_GetMessage(&text);
+  call.failure = text.message;
+  XLA_FFI_Error_Destroy_Args done{XLA_FFI_Error_Destroy_Args_STRUCT_SIZE, nullptr, error};
+  frame->api->XLA_FFI_Error_Destroy(&done);
+  return false;
+}
+
+// Needs the GIL.
+bool CallIsland(Call& call, int64_t island, const std::vector<void*>& buffers) {
+  PyObject* arguments = PyTuple_New(buffers.size() + 1);
+  PyTuple_SetItem(arguments, 0, Py_NewRef(call.state));
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    PyTuple_SetItem(arguments, i + 1, PyLong_FromVoidPtr(buffers[i]));
+  }
+  PyObject* result = PyObject_CallObject(PyList_GetItem(call.islands, island), arguments);
+  if (!result) call.error.Keep();
+  Py_DECREF(arguments);
+  Py_XDECREF(result);
+  return result != nullptr;
+}
+
+// Leaves the thread in XLA's floating-point mode, as it is about to run XLA's code.
+void RunPython(Call& call) {
+  fesetenv(&call.caller_mode);
+  PyGILState_STATE gil = PyGILState_Ensure();
+  if (call.interrupted || !CallIsland(call, call.request.island, call.request.buffers)) {
+    *call.request.token = kIslandFailed;
+  }
+  PyGILState_Release(gil);
+  fesetenv(&call.request.xla_mode);
+}
+
+XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
+  if (frame->extension_start && frame->extension_start->type == XLA_FFI_Extension_Metadata) {
+    auto* query = reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame->extension_start);
+    query->metadata->api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR,
+                                    XLA_FFI_API_MINOR};
+    query->metadata->traits = 0;
+    return nullptr;
+  }
+  auto names = frame->attrs.names;
+  const int64_t own = std::find_if(names, names + frame->attrs.size, [](auto* name) {
+                        return std::string_view(name->ptr, name->len) == kIslandAttribute;
+                      }) - names;
+  if (own == frame->attrs.size) {
+    XLA_FFI_Error_Create_Args refusal{
+        XLA_FFI_Error_Create_Args_STRUCT_SIZE, nullptr,
+        "This island runs only through opaque_backend: use ob.load, or Program.as_jax.",
+        XLA_FFI_Error_Code_FAILED_PRECONDITION};
+    return frame->api->XLA_FFI_Error_Create(&refusal);
+  }
+  auto data = [](void* buffer) { return static_cast<XLA_FFI_Buffer*>(buffer)->data; };
+  auto* token = static_cast<int32_t*>(data(frame->rets.rets[frame->rets.size - 1]));
+  *token = *static_cast<int32_t*>(data(frame->args.args[frame->args.size - 1]));
+  if (*token < 0 || *token >= call_count || calls[*token]->interrupted) {
+    *token = *token < 0 ? *token : kIslandFailed;
+    return nullptr;
+  }
+
+  Call& call = *calls[*token];
+  Request& request = call.request;
+  request.island = *static_cast<int64_t*>(static_cast<XLA_FFI_Scalar*>(frame->attrs.attrs[own])->value);
+  request.token = token;
+  request.buffers.clear();
+  for (int64_t i = 0; i + 1 < frame->args.size; ++i) request.buffers.push_back(data(frame->args.args[i]));
+  for (int64_t i = 0; i + 1 < frame->rets.size; ++i) request.buffers.push_back(data(frame->rets.rets[i]));
+  fegetenv(&request.xla_mode);
+
+  if (const Direct& op = (*call.table)[request.island]; !op.name.empty()) {
+    fesetenv(&call.caller_mode);
+    if (!(op.foreign ? RunForeign(call, op, frame, own) : RunNative(call, op))) {
+      call.failed_island = request.island;
+      *token = kIslandFailed;
+    }
+    fesetenv(&request.xla_mode);
+  } else if (std::this_thread::get_id() == call.caller) {
+    RunPython(call);
+  } else {
+    // Blocking one of XLA's threads could starve a program that the island itself runs.
+    XLA_FFI_Future_Create_Args created{XLA_FFI_Future_Create_Args_STRUCT_SIZE, nullptr, nullptr};
+    if (XLA_FFI_Error* error = frame->api->XLA_FFI_Future_Create(&created)) return error;
+    request.api = frame->api;
+    frame->future = request.future = created.future;
+    call.caller_needed.Set();
+  }
+  return nullptr;
+}
+
+// Starting a program blocks, so another thread does it while the caller serves the islands.
+void Launch(Call* call) {
+  PyGILState_Ensure();
+  for (;;) {
+    PyThreadState* saved = PyEval_SaveThread();
+    if (call->has_launcher) {
+      call->finished = true;
+      call->caller_needed.Set();
+    }
+    while (!call->job_posted.Take(100us, 1h)) {
+    }
+    PyEval_RestoreThread(saved);
+    call->has_launcher = true;
+    call->result = PyObject_CallNoArgs(call->job);
+    if (!call->result) call->error.Keep();
+  }
+}
+
+void Serve(Call& call) {
+  if (!call.has_launcher) std::thread(Launch, &call).detach();
+  PyThreadState* saved = PyEval_SaveThread();
+  call.job_posted.Set();
+  for (;;) {
+    if (!call.caller_needed.Take(100us, 50ms)) {
+      PyEval_RestoreThread(saved);
+      if (PyErr_CheckSignals()) call.error.Keep(), call.interrupted = true;
+      saved = PyEval_SaveThread();
+    } else if (call.finished) {
+      break;
+    } else {
+      XLA_FFI_Future_SetAvailable_Args resume{XLA_FFI_Future_SetAvailable_Args_STRUCT_SIZE, nullptr,
+                                              call.request.future};
+      RunPython(call);
+      // The program goes on in this thread, so the next island needs no handoff.
+      call.request.api->XLA_FFI_Future_SetAvailable(&resume);
+      fesetenv(&call.caller_mode);
+    }
+  }
+  PyEval_RestoreThread(saved);
+}
+
+PyObject* Run(PyObject*, PyObject* args) {
+  int id, serves;
+  PyObject *table, *islands, *state, *job;
+  if (!PyArg_ParseTuple(args, "iOOOOp", &id, &table, &islands, &state, &job, &serves)) return nullptr;
+  Call& call = *calls[id];
+  call.table = static_cast<Table*>(PyCapsule_GetPointer(table, "table"));
+  call.islands = islands, call.state = state, call.job = job;
+  call.caller = std::this_thread::get_id();
+  call.finished = call.interrupted = false;
+  call.failed_island = -1;
+  fegetenv(&call.caller_mode);
+  if (serves) {
+    Serve(call);
+  } else if (!(call.result = PyObject_CallNoArgs(job))) {
+    call.error.Keep();
+  }
+  if (call.failed_island >= 0) {
+    std::vector<void*> buffers;
+    for (auto& buffer : call.failed_buffers) buffers.push_back(buffer.data());
+    const Direct& op = (*call.table)[call.failed_island];
+    if (op.foreign || CallIsland(call, call.failed_island, buffers)) {
+      PyErr_Format(island_error, "%s: %s", op.name.c_str(), call.failure.c_str());
+      call.error.Keep();
+    }
+    call.failed_buffers.clear();
+  }
+  if (!call.error.type) return call.result;
+  Py_XDECREF(call.result);
+  return call.error.Raise();
+}
+
+PyObject* NewCall(PyObject*, PyObject*) {
+  if (call_count == kMaxCalls) {
+    return PyErr_Format(island_error, "Over %d compiled calls are running at once.", kMaxCalls);
+  }
+  calls[call_count] = new Call();
+  return PyLong_FromLong(call_count++);
+}
+
+PyObject* NewTable(PyObject*, PyObject* entries) {
+  Table table(PyList_Size(entries));
+  for (size_t i = 0; i < table.size(); ++i) {
+    const char *name, *overload, *words;
+    Py_ssize_t foreign, bytes;
+    if (!PyArg_ParseTuple(PyList_GetItem(entries, i), "ssny#", &name, &overload, &foreign, &words, &bytes)) {
+      return nullptr;
+    }
+    table[i] = {name, overload, reinterpret_cast<XLA_FFI_Handler*>(foreign), std::vector<int64_t>(bytes / 8)};
+    if (bytes) std::memcpy(table[i].words.data(), words, bytes);
+  }
+  return PyCapsule_New(new Table(std::move(table)), "table", [](PyObject* capsule) {
+    delete static_cast<Table*>(PyCapsule_GetPointer(capsule, "table"));
+  });
+}
+
+// DLPack's DLManagedTensor, followed by its sizes and strides.
+struct Managed {
+  void* data;
+  int32_t device_type, device_id, rank;
+  uint8_t code, bits;
+  uint16_t lanes;
+  int64_t *sizes, *strides;
+  uint64_t byte_offset;
+  PyObject* owner;
+  void (*deleter)(Managed*);
+  std::vector<int64_t> words;
+};
+
+void Release(Managed* tensor) {
+  if (tensor->owner && Py_IsInitialized()) {
+    PyGILState_STATE gil = PyGILState_Ensure();
+    Py_DECREF(tensor->owner);
+    PyGILState_Release(gil);
+  }
+  delete tensor;
+}
+
+PyObject* Capsule(PyObject*, PyObject* args) {
+  Py_ssize_t address, bytes;
+  const char* layout;
+  PyObject* owner = nullptr;
+  if (!PyArg_ParseTuple(args, "ny#|O", &address, &layout, &bytes, &owner)) return nullptr;
+  std::vector<int64_t> words(bytes / 8);
+  std::memcpy(words.data(), layout, bytes);
+  const int32_t rank = words.size() / 2 - 1;
+  int64_t* sizes = words.data() + 2;
+  auto* tensor = new Managed{reinterpret_cast<void*>(address), 1, 0, rank, uint8_t(words[0]), uint8_t(words[1]),
+                             1, sizes, sizes + rank, 0, Py_XNewRef(owner), Release, std::move(words)};
+  return PyCapsule_New(tensor, "dltensor", [](PyObject* capsule) {
+    if (PyCapsule_IsValid(capsule, "dltensor")) {
+      Release(static_cast<Managed*>(PyCapsule_GetPointer(capsule, "dltensor")));
+    }
+  });
+}
+
+PyObject* Copy(PyObject*, PyObject* const* args, Py_ssize_t) {
+  void *to = PyLong_AsVoidPtr(args[0]), *from = PyLong_AsVoidPtr(args[1]);
+  if (!to || !from) return PyErr_Format(island_error, "A tensor has no data on the CPU.");
+  std::memcpy(to, from, PyLong_AsSize_t(args[2]));
+  Py_RETURN_NONE;
+}
+
+PyObject* ReadToken(PyObject*, PyObject* address) {
+  return PyLong_FromLong(*static_cast<int32_t*>(PyLong_AsVoidPtr(address)));
+}
+
+PyObject* Connect(PyObject*, PyObject* args) {
+  Py_ssize_t library;
+  if (!PyArg_ParseTuple(args, "nO", &library, &island_error)) return nullptr;
+  Py_INCREF(island_error);
+  auto find = [&](auto& function, std::string name) {
+    void* found = dlsym(reinterpret_cast<void*>(library), ("aoti_torch_" + name).c_str());
+    function = reinterpret_cast<std::remove_reference_t<decltype(function)>>(found);
+    if (!found) PyErr_Format(PyExc_ImportError, "torch has no aoti_torch_%s", name.c_str());
+  };
+  find(shim.from_blob, "create_tensor_from_blob"), find(shim.empty_strided, "empty_strided");
+  find(shim.copy, "copy_"), find(shim.dispatch, "call_dispatcher"), find(shim.dim, "get_dim");
+  find(shim.sizes, "get_sizes"), find(shim.dtype, "get_dtype"), find(shim.data, "get_data_ptr");
+  find(shim.release, "delete_tensor_object");
+  return PyErr_Occurred() ? nullptr : PyCapsule_New(reinterpret_cast<void*>(Handle), nullptr, nullptr);
+}
+
+PyMethodDef methods[] = {
+    {"connect", Connect, METH_VARARGS, nullptr},
+    {"new_call", NewCall, METH_NOARGS, nullptr},
+    {"new_table", NewTable, METH_O, nullptr},
+    {"run", Run, METH_VARARGS, nullptr},
+    {"capsule", Capsule, METH_VARARGS, nullptr},
+    {"copy", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(Copy)), METH_FASTCALL, nullptr},
+    {"read_token", ReadToken, METH_O, nullptr},
+    {}};
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_bridge", nullptr, -1, methods};
+
+}  // namespace
+
+PyMODINIT_FUNC PyInit__bridge() { return PyModule_Create(&definition); }

@@ -1,0 +1,56 @@
+"""The private PJRT client for the CPU, which leaves the user's own JAX untouched."""
+
+import ctypes
+import functools
+import os
+import threading
+from typing import Any
+
+import torch
+
+from opaque_backend import private
+from opaque_backend.errors import IslandError
+from opaque_backend.runtime import _bridge
+
+TORCH_LIBRARY = ctypes.CDLL(torch._C.__file__)
+_HANDLER = _bridge.connect(TORCH_LIBRARY._handle, IslandError)
+_lock = threading.Lock()
+_started = False
+_threads_lost = False
+
+
+def cpu_device() -> Any:
+    """A device whose thread pool is as large as torch's."""
+    with _lock:
+        return _device(torch.get_num_threads())
+
+
+@functools.cache
+def _device(threads: int) -> Any:
+    global _started
+    _started = True
+    # XLA has no other way to size its pool, and reads this only here.
+    os.putenv("PJRT_NPROC", os.environ.get("PJRT_NPROC", str(threads)))
+    try:
+        return private.get_tfrt_cpu_client(asynchronous=False, num_devices=1).devices()[0]
+    finally:
+        if "PJRT_NPROC" not in os.environ:
+            os.unsetenv("PJRT_NPROC")
+
+
+@functools.cache
+def route_to_bridge(target: str) -> None:
+    private.register_custom_call_target(target, _HANDLER, "cpu", api_version=1)
+
+
+def lost_to_fork() -> bool:
+    """Whether this is a forked child, where XLA would wait forever for its parent's threads."""
+    return _threads_lost
+
+
+def _after_fork() -> None:
+    global _threads_lost
+    _threads_lost = _started
+
+
+os.register_at_fork(after_in_child=_after_fork)
