@@ -17,6 +17,7 @@ _NAMES_BY_MODULE = {
     "torch._C": (
         "DisableTorchFunction",
         "DispatchKey",
+        "DispatchKeySet",
         "_DisableAutocast",
         "_dispatch_dump",
         "_dispatch_get_all_op_names",
@@ -36,7 +37,9 @@ _NAMES_BY_MODULE = {
         "read_view_information_from_args",
     ),
     "torch._higher_order_ops.effects": ("_EffectType", "_register_effectful_op"),
+    "torch._inductor.inductor_prims": ("fma",),
     "torch._library.custom_ops": ("OPDEFS", "CustomOpDef"),
+    "torch._library.fake_impl": ("FakeImplCtx", "set_ctx_getter"),
     "torch._library.utils": ("has_fake_kernel", "lookup_op"),
     "torch._logging": ("trace_structured",),
     "torch._ops": ("HigherOrderOperator", "OpOverload", "OpOverloadPacket"),

@@ -145,7 +145,7 @@ def _check(op, samples, backend, options=None):
     try:
         return _difference(op, _run(op, samples, backend, options), expected, exact)
     except Exception as error:
-        return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+        return f"{type(error).__name__}: {' '.join(str(error).split())[-400:]}"
 
 
 def _samples(op, kind, count):

@@ -141,7 +141,7 @@ class Array:
         return emit("pad", [self, scalar(value, self.dtype)], shape, self.dtype, every)
 
     def reduce(self, combine: str, dims: Iterable[int], keepdim: bool = False) -> "Array":
-        axes = tuple(sorted(dims))
+        axes = tuple(sorted(dims)) if self.ndim else ()
         if not axes:
             return self
         if self.dtype == torch.bool:

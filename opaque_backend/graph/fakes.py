@@ -13,7 +13,7 @@ from opaque_backend.errors import FakeInferenceError
 from opaque_backend.graph.ir import leaves, mapped
 from opaque_backend.options import op_name
 
-_GROWTHS = (1, 2, 3, 7, 12)
+_GROWTHS = (1, 2, 3, 7, 12, 29, 70)
 _DIVISORS = (2, 3, 4, 8, 16, 32, 64)
 _BINARY = (
     operator.add,

@@ -22,6 +22,7 @@ _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _LIBRARY_FOLDERS = tuple(
     os.path.dirname(file) + os.sep for file in (torch.__file__, private.__file__)
 )
+_UNDESCRIBED = object()
 
 
 def import_graph(module: fx.GraphModule, inline_ops: frozenset[str] = frozenset()) -> Graph:
@@ -129,7 +130,7 @@ class _Importer:
 
     def _call(self, node: fx.Node, args: Any, kwargs: Any, at: dict[str, str]) -> Any:
         target: Any = node.target
-        example = node.meta.get("val", node.meta.get("example_value"))
+        example = _example(node)
         if (size := self._known(example, None)) is not None:
             return size
         result = mapped(example, lambda leaf: None if leaf is None else self._value(leaf))
@@ -171,7 +172,9 @@ class _Importer:
             given = dict(zip(arguments, examples, strict=True))
             args, kwargs = mapped((call.args, call.kwargs), given.__getitem__, Value | Expr)
             with WholeEinsums():
-                return call.target._op_dk(private.DispatchKey.CPU, *args, **kwargs)
+                return call.target.redispatch(
+                    private.DispatchKeySet(private.DispatchKey.CPU), *args, **kwargs
+                )
 
         examples = [self._examples[argument] for argument in arguments]
         functional = private.dispatch_functionalize(kernel, private.FunctionalTensorMode())
@@ -185,6 +188,16 @@ class _Importer:
             ) from error
         body.graph.eliminate_dead_code()
         return self._walk(body, arguments, {"source": call.source, "module": call.module})
+
+
+def _example(node: fx.Node) -> Any:
+    """The node's metadata. Nodes that the partitioner adds have it only on their parts."""
+    parts = {user.args[1]: user for user in node.users if user.target is operator.getitem}
+    if node.meta.get("val") is not None or not node.users:
+        return node.meta.get("val")
+    if not parts:
+        return None if "val" in node.meta else _UNDESCRIBED
+    return [_example(parts[at]) if at in parts else None for at in range(max(parts) + 1)]  # type: ignore[type-var,operator]
 
 
 def _name(target: Any) -> str:

@@ -7,6 +7,7 @@ import torch
 
 from opaque_backend import private
 from opaque_backend.graph.ir import Call, Value, leaves, mapped
+from opaque_backend.graph.strides import with_strides
 
 aten: Any = torch.ops.aten
 _WRAPPERS = ("higher_order::auto_functionalized", "higher_order::auto_functionalized_v2")
@@ -30,8 +31,10 @@ def unwrapped(wrapper: Call) -> list[Call]:
     bases = bases if with_views else [kwargs[name] for name in names]
     split = len(wrapper.result) - len(bases)
     returned, written = wrapper.result[:split], wrapper.result[split:]
+    # Views are placed by their offset in the storage, so they need a copy of all of it.
+    clone = private.clone_preserve_strides if with_views else with_strides
     calls = [
-        Call(SCRATCH_COPY, private.clone_preserve_strides, (base,), {}, copy, glue=True)
+        Call(SCRATCH_COPY, clone, (base,), {}, copy, glue=True)
         for base, copy in zip(leaves(bases, Value), leaves(written, Value), strict=True)
     ]
 

@@ -11,7 +11,7 @@ import inspect
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -130,17 +130,26 @@ private._register_effectful_op(
 )
 
 
-def _sizes_forgotten(tensors: Sequence[Any]) -> Any:
-    shape_env = private.detect_fake_mode(tensors).shape_env
-    return shape_env.ignore_fresh_unbacked_symbols() if shape_env else contextlib.nullcontext()
+@contextlib.contextmanager
+def _rehearsal(tensors: Sequence[Any]) -> Iterator[None]:
+    """For a run of a fake that only shows how results nest. It leaves no node and no size."""
+    mode = private.detect_fake_mode(tensors)
+    context = private.FakeImplCtx(mode, torch.ops.opaque_backend.call.default)
+    with (
+        disable_proxy_modes_tracing(),
+        private.set_ctx_getter(lambda: context),
+        mode.shape_env.ignore_fresh_unbacked_symbols()
+        if mode.shape_env
+        else contextlib.nullcontext(),
+    ):
+        yield
 
 
 def _traced(definition: Definition, arguments: Any, tensors: Sequence[Any]) -> tuple[Any, Any]:
     given = list(tensors)
     arguments = hollowed(arguments, torch.SymInt, given)
     args, kwargs = decode(arguments, given)
-    # This run only shows how the results nest, so it leaves no node and no pending size.
-    with disable_proxy_modes_tracing(), _sizes_forgotten(tensors):
+    with _rehearsal(tensors):
         described = definition.fake(*args, **kwargs)
     if strays := [x for x in _leaves(described) if not isinstance(x, torch.Tensor | None)]:
         raise IslandError(
@@ -178,12 +187,12 @@ class _Apply(torch.autograd.Function):
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         args, kwargs = decode(ctx.arguments, ctx.saved_tensors)
         call = encode(((decode(ctx.result, grads), *args), kwargs))
-        found = iter(_call_encoded(ctx.definition.gradient.key, call))
+        found = iter(_call_encoded(str(ctx.definition.gradient.key), call))
         return None, None, *(next(found) if _differentiable(x) else None for x in ctx.saved_tensors)
 
 
-def _call_encoded(key: int, encoded: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
-    definition = _known[key]
+def _call_encoded(key: str, encoded: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
+    definition = _known[int(key)]
     args, kwargs = decode(encoded)
     if kwargs and definition.backward is not None:
         # Gradients are matched to arguments by position.
@@ -207,7 +216,8 @@ def _latest_result() -> Any:
 
 
 def wrap(definition: Definition) -> Callable[..., Any]:
-    key = definition.key
+    # As text, because Dynamo may make an int symbolic.
+    key = str(definition.key)
 
     @functools.wraps(definition.function, updated=())
     def island(*args: Any, **kwargs: Any) -> Any:

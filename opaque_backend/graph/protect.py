@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from opaque_backend import private
 from opaque_backend.graph import opaque
 from opaque_backend.graph.einsum import einsum
 from opaque_backend.graph.ir import leaves, mapped
@@ -32,6 +33,12 @@ def _protected(node: fx.Node) -> Any:
     target = node.target
     if target is torch.einsum:
         return einsum
+    if isinstance(target, private.HigherOrderOperator):
+        if private.FunctionalTensorMode in target.python_key_table or _is_traced_through(target):
+            return target
+        # AOTAutograd refuses an op that it cannot functionalise. Such an op may have effects.
+        name = f"higher_order::{target.name()}"
+        return opaque.opaque(target, fake=_fake_from(node), effectful=True, name=name)
     # Dynamo's graphs have no "val", and their Python targets are there to be traced.
     declared = isinstance(target, types.FunctionType) and "val" in node.meta
     if not declared or (target.__module__ or "").split(".")[0] in _TRACEABLE_MODULES:
@@ -41,9 +48,18 @@ def _protected(node: fx.Node) -> Any:
     return opaque.opaque(target, fake=_fake_from(node), effectful=not node.users)
 
 
+def _is_traced_through(op: Any) -> bool:
+    """Ops such as checkpointing have no kernels. They only mark a graph that tracing enters."""
+    return not op.py_kernels
+
+
+def _example(node: fx.Node) -> Any:
+    return node.meta.get("val", node.meta.get("example_value"))
+
+
 def _fake_from(node: fx.Node) -> Any:
     """A fake that repeats the node's metadata, with the sizes of the current trace."""
-    examples = list(leaves(fx.map_arg((node.args, node.kwargs), lambda n: n.meta.get("val"))))
+    examples = list(leaves(fx.map_arg((node.args, node.kwargs), _example)))
 
     def fake(*args: Any, **kwargs: Any) -> Any:
         sizes = {}
@@ -56,6 +72,6 @@ def _fake_from(node: fx.Node) -> Any:
             shape = [sizes.get(str(size), size) for size in example.shape]
             return torch.empty_permuted(shape, example.dim_order(), dtype=example.dtype)
 
-        return mapped(node.meta["val"], like, torch.Tensor)
+        return mapped(_example(node), like, torch.Tensor)
 
     return fake

@@ -12,7 +12,6 @@ from jax import lax
 
 from opaque_backend import private
 from opaque_backend.errors import BadDataError, at
-from opaque_backend.graph.ir import TensorType
 from opaque_backend.graph.plan import Island, Plan, Region
 from opaque_backend.lowering.artifacts import flatten
 from opaque_backend.lowering.dtypes import JAX_DTYPES
@@ -24,10 +23,10 @@ from opaque_backend.program.describe import describe
 from opaque_backend.program.dumps import dump
 from opaque_backend.program.stitch import FIRST_CHECK_FAILED, TOKEN, Stitcher
 from opaque_backend.runtime import _bridge
-from opaque_backend.runtime.buffers import Feeder, fed_type
+from opaque_backend.runtime.buffers import fed_type
 from opaque_backend.runtime.callbacks import BINDINGS
 from opaque_backend.runtime.client import cpu_device, route_to_bridge
-from opaque_backend.runtime.direct import direct_table
+from opaque_backend.runtime.execution import Runner
 from opaque_backend.runtime.host import HostCode
 
 log = logging.getLogger(__name__)
@@ -36,8 +35,6 @@ _XLA_OPTIONS: dict[str, Any] = {
     # Eager rounds each 16-bit result.
     "xla_allow_excess_precision": False,
 }
-# Calls that are not running now, as their id and their token for each device.
-_idle_calls: list[tuple[int, dict[Any, Any]]] = []
 
 
 class Executable:
@@ -46,25 +43,21 @@ class Executable:
         self._user_lowerings = dict(BINDINGS.lowerings)
         self._device = cpu_device()
         self._host = HostCode(plan)
-        self._table = direct_table(plan)
         self._checks = plan.checks
         self._has_islands = bool(plan.islands)
         self._has_token = self._has_islands or bool(self._checks)
-        self._serves = any(island.route == "python" for island in plan.islands)
         fed = plan.block.inputs
         slots = {value: slot for slot, value in enumerate([*plan.inputs, *plan.constants])}
         self._fed_slots = [slots.get(value, -1) for value in fed]
-        self._feeder = Feeder([v.tensor for v in fed], list(map(plan.order, fed)), self._device)
-        self._loaded = self._load(options) if plan.block.outputs or self._has_token else None
+        self._run = None
+        if plan.block.outputs or self._has_token:
+            self._run = Runner(plan, self._load(options), self._host.islands)
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
         state = [*inputs, *self._host.rest_of_state]
-        if self._loaded is None:
-            return self._host.epilogue(state)
         if self.plan.seed is not None:
             state.append(torch.empty((), dtype=torch.int64, device="cpu").random_())
-        arrays = self._feeder.arrays([state[slot] for slot in self._fed_slots])
-        outputs = self._run_with_islands(state, arrays) if self._has_islands else self._run(arrays)
+        outputs = self._run([state[slot] for slot in self._fed_slots], state) if self._run else []
         if self._has_token:
             token = _bridge.read_token(outputs[-1].unsafe_buffer_pointer())
             del outputs[-1]
@@ -72,27 +65,6 @@ class Executable:
                 check = self._checks[FIRST_CHECK_FAILED - token]
                 raise BadDataError(f"{check.message}, in {check.op}{at(check.source)}")
         return self._host.epilogue(state, *outputs)
-
-    def _run(self, arrays: list[Any]) -> list[Any]:
-        shards = self._loaded.execute_sharded(arrays).disassemble_into_single_device_arrays()  # type: ignore[union-attr]
-        outputs = [array for (array,) in shards]
-        outputs[-1].block_until_ready()
-        return outputs
-
-    def _run_with_islands(self, state: list[Any], arrays: list[Any]) -> list[Any]:
-        try:
-            call, tokens = idle = _idle_calls.pop()
-        except IndexError:
-            call, tokens = idle = _bridge.new_call(), {}
-        try:
-            if self._device not in tokens:
-                token = torch.tensor(call, dtype=torch.int32, device="cpu")
-                feeder = Feeder([TensorType.dense((), torch.int32)], [()], self._device)
-                tokens[self._device] = *feeder.arrays([token]), token
-            job = functools.partial(self._run, [*arrays, tokens[self._device][0]])
-            return _bridge.run(call, self._table, self._host.islands, state, job, self._serves)
-        finally:
-            _idle_calls.append(idle)
 
     def as_text(self) -> str:
         module = self._module()

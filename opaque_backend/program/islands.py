@@ -34,7 +34,13 @@ class IslandInfo:
 
 def islands_of(plan: Plan) -> list[IslandInfo]:
     return [
-        IslandInfo(call.name, island.reason, island.route, call.source, call.module)
+        IslandInfo(
+            call.name,
+            island.reason,
+            island.route.replace("ffi", "native"),
+            call.source,
+            call.module,
+        )
         for island in plan.islands
         for call in island.reported_calls
     ]

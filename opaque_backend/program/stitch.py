@@ -59,12 +59,7 @@ class Stitcher:
             if isinstance(step, Region):
                 results, token = self._region(step, operands, token)
             elif isinstance(step, Island):
-                types = list(map(self.type, step.results))
-                label = step.calls[-1].label if step.calls else ""
-                with jax.named_scope(label) if label else contextlib.nullcontext():
-                    results, token = self.call_island(
-                        step, self._numbers[step], types, operands, token
-                    )
+                results, token = self._island(step, operands, token)
             else:
                 results, token = self._control(step, env, token)
             env.update(zip(step.results, results, strict=True))
@@ -78,6 +73,20 @@ class Stitcher:
                 unchanged = lax.bitwise_or(holds, lax.lt(token, np.int32(0)))
                 token = lax.select(unchanged, token, np.int32(FIRST_CHECK_FAILED - number))
         return outputs[:count], token
+
+    def _island(self, island: Island, operands: list[Any], token: Any) -> tuple[list[Any], Any]:
+        types = list(map(self.type, island.results))
+        # A foreign handler knows nothing of strides.
+        row_major = island.route == "ffi" and not self.plan.portable
+        if row_major:
+            operands = self._logical(island.operands, operands)
+            types = [
+                t.update(shape=v.tensor.shape) for t, v in zip(types, island.results, strict=True)
+            ]
+        label = island.calls[-1].label if island.calls else ""
+        with jax.named_scope(label) if label else contextlib.nullcontext():
+            results, token = self.call_island(island, self._numbers[island], types, operands, token)
+        return self._held(island.results, results) if row_major else results, token
 
     def _logical(self, values: Sequence[Value], held: Sequence[Any]) -> list[Any]:
         pairs = zip(values, held, strict=True)

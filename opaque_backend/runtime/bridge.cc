@@ -348,6 +348,8 @@ PyObject* Run(PyObject*, PyObject* args) {
     call.error.Keep();
   }
   if (call.failed_island >= 0) {
+    // Under a dispatch mode the shim leaves Python's error set, which derails the job.
+    call.error.Raise(), PyErr_Clear();
     std::vector<void*> buffers;
     for (auto& buffer : call.failed_buffers) buffers.push_back(buffer.data());
     const Direct& op = (*call.table)[call.failed_island];

@@ -34,14 +34,6 @@ def as_held(type: TensorType, order: Sequence[int]) -> TensorType:
     return type if type.order == tuple(order) else TensorType.dense(type.shape, type.dtype, order)
 
 
-def with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
-    """The same elements under other strides, which may leave gaps or repeat elements."""
-    result = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device="cpu")
-    once = tuple(slice(None) if stride else slice(1) for stride in strides)
-    result[once].copy_(tensor[once])
-    return result
-
-
 def verified(result: Any, shape: Sequence[int | None], dtype: torch.dtype, op: str) -> torch.Tensor:
     """An island's result as a tensor, if it is what the fake kernel promised."""
     tensor = as_tensor(result)

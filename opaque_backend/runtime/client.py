@@ -19,14 +19,14 @@ _started = False
 _threads_lost = False
 
 
-def cpu_device() -> Any:
+def cpu_device(threads: int | None = None, client: int = 0) -> Any:
     """A device whose thread pool is as large as torch's."""
     with _lock:
-        return _device(torch.get_num_threads())
+        return _device(threads or torch.get_num_threads(), client)
 
 
 @functools.cache
-def _device(threads: int) -> Any:
+def _device(threads: int, client: int) -> Any:
     global _started
     _started = True
     # XLA has no other way to size its pool, and reads this only here.

@@ -14,7 +14,8 @@ from opaque_backend.errors import at
 from opaque_backend.graph.ir import TensorType, Value, leaves
 from opaque_backend.graph.plan import Island, Plan
 from opaque_backend.runtime import _bridge
-from opaque_backend.runtime.buffers import as_held, dlpack_layout, with_strides
+from opaque_backend.graph.strides import with_strides
+from opaque_backend.runtime.buffers import as_held, dlpack_layout
 from opaque_backend.runtime.source import Source
 
 _CPU = torch.device("cpu")

@@ -14,7 +14,8 @@ from opaque_backend.errors import at
 from opaque_backend.graph.ir import Call, Graph, Record, Symbol, Value, leaves
 from opaque_backend.graph.sizes import OPERATIONS, Expr
 from opaque_backend.graph.trees import matching
-from opaque_backend.runtime.buffers import verified, with_strides
+from opaque_backend.graph.strides import with_strides
+from opaque_backend.runtime.buffers import verified
 from opaque_backend.runtime.callbacks import BINDINGS, resolve
 
 
@@ -118,7 +119,7 @@ class Source:
 
     def _pattern(self, result: Any) -> str:
         if isinstance(result, list | tuple) and result:
-            return f"[{', '.join(map(self._pattern, result))}]"
+            return f"[{', '.join(map(self._pattern, result))}, *_]"
         return self.name(result) if isinstance(result, Value) else "_"
 
     def check(self, value: Value, op: str) -> None:

@@ -50,6 +50,13 @@ def progression(length: Any, *, start: Any, step: Any, dtype: torch.dtype, **_: 
     return (iota([length], 0) * step + start).to(dtype)
 
 
+@rule(aten.linspace, aten.logspace)
+def evenly_spaced(*_: Any, dtype: Any = None, **__: Any) -> Any:
+    if dtype is not None and not dtype.is_floating_point:
+        raise Unlowerable("its decomposition rounds to integers differently")
+    return NotImplemented
+
+
 @rule(aten._assert_tensor_metadata)
 def already_checked(*_: Any, **__: Any) -> None:
     """Tracing has compared the metadata, and guards keep it so."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from opaque_backend import private
 from opaque_backend.graph.array import (
     Array,
     Unlowerable,
@@ -19,7 +20,7 @@ from opaque_backend.graph.array import (
     unary,
     where,
 )
-from opaque_backend.graph.rules.registry import apply, aten, prims, rule
+from opaque_backend.graph.rules.registry import apply, aten, prims, rule, through_torch
 
 for _name in ("expm1", "log1p", "sqrt", "rsqrt", "sin", "cos", "tan", "tanh", "neg"):
     rule(getattr(prims, _name))(functools.partial(unary, _name))
@@ -80,6 +81,7 @@ def log(x: Array) -> Array:
 rule(prims.log2)(in_float32(lambda x: _exact_logarithm(x, 2)))
 rule(prims.log10)(in_float32(lambda x: _exact_logarithm(x, 10)))
 rule(prims.exp2)(lambda x: binary("pow", 2, x))
+rule(private.fma)(lambda a, b, c: a * b + c)
 rule(prims.reciprocal)(lambda x: 1 / x)
 rule(prims.isfinite)(lambda x: abs(x) < math.inf)
 rule(prims.atan)(lambda x: binary("atan2", x, 1))
@@ -240,6 +242,32 @@ def power(base: Any, exponent: Any) -> Array:
 
 rule(prims.shift_left)(functools.partial(binary, "shift_left"))
 rule(prims.shift_right_arithmetic)(functools.partial(binary, "shift_right"))
+
+
+rule(aten.__lshift__)(functools.partial(through_torch, torch.bitwise_left_shift))
+rule(aten.__rshift__)(functools.partial(through_torch, torch.bitwise_right_shift))
+
+
+@rule(prims.hypot)
+def hypot(a: Array, b: Array) -> Array:
+    x, y = abs(a.widened()), abs(b.widened())
+    large, small = binary("max", x, y), binary("min", x, y)
+    ratio = where(large.eq(0), large, small / large)
+    length = large * unary("sqrt", 1 + ratio * ratio)
+    return where(x.eq(math.inf) | y.eq(math.inf), math.inf, length).to(a.dtype)
+
+
+@rule(aten.angle.default)
+@in_float32
+def angle(x: Array) -> Array:
+    return where(is_nan(x), x, (x < 0).to(x.dtype) * math.pi)
+
+
+@rule(aten.binary_cross_entropy.default)
+def binary_cross_entropy(x: Array, target: Array, *_: Any) -> Any:
+    for name, array in {"input": x, "target": target}.items():
+        require((array >= 0) & (array <= 1), f"all elements of {name} should be between 0 and 1")
+    return NotImplemented
 
 
 @rule(aten.view.dtype)

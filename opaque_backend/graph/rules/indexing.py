@@ -1,5 +1,6 @@
 """Gathers and scatters. XLA clamps a bad index, so each of these checks as eager does."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -203,6 +204,30 @@ def scatter_reduce(
         return combined
     counts = _scatter_along(full(x.shape, include_self, torch.int64), dim, index, 1, "add")
     return combined / where(counts.eq(0), 1, counts).to(x.dtype)
+
+
+@rule(aten.index_reduce.default)
+def index_reduce(
+    x: Array, dim: int, index: Array, source: Array, reduce: str, *, include_self: bool = True
+) -> Array:
+    rows = at_least_1d(source)
+    spread = at_least_1d(index).spread(rows.shape, [x.axis(dim)])
+    return scatter_reduce(x, dim, spread, rows, reduce, include_self=include_self)
+
+
+@rule(aten.put.default)
+def put_flat(x: Array, index: Array, source: Array, accumulate: bool = False) -> Array:
+    flat = [array.reshape([array.size]) for array in (x, index, source)]
+    return index_put(flat[0], [flat[1]], flat[2], accumulate).reshape(x.shape)
+
+
+@rule(aten.masked_scatter.default)
+def masked_scatter(x: Array, mask: Array, source: Array) -> Array:
+    shape = broadcast_shape([x, mask])
+    chosen = mask.expand(shape).reshape([math.prod(shape)]).to(torch.int64)
+    counts = emit("cumsum", [chosen], chosen.shape, torch.int64, 0).reshape(shape)
+    require(counts <= source.size, "Number of elements of source < number of ones in mask")
+    return where(mask, take(source.reshape([source.size]), 0, where(mask, counts - 1, 0)), x)
 
 
 @rule(aten.take.default)

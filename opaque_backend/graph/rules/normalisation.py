@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
-from opaque_backend.graph.array import Array, unary, where
+from opaque_backend.graph.array import Array, scalar, unary, where
 from opaque_backend.graph.rules.elementwise import in_float32
 from opaque_backend.graph.rules.reduction import mean_over
 from opaque_backend.graph.rules.registry import aten, rule
@@ -48,17 +49,84 @@ def safe_softmax(x: Array, dim: int, dtype: None = None) -> Array:
     return (weights * (1 / total)).to(x.dtype)
 
 
-@rule(aten.native_layer_norm.default)
-def layer_norm(
-    x: Array, shape: Sequence[int], weight: Array | None, bias: Array | None, eps: float
-) -> tuple[Array, Array, Array]:
-    dims = range(x.ndim - len(shape), x.ndim)
+def _moments(x: Array, dims: Sequence[int]) -> tuple[Array, Array]:
+    """The mean and the biased variance, in two passes so that a large mean does no harm."""
     mean = mean_over(x.widened(), dims)
     centred = x.widened() - mean
-    scale = unary("rsqrt", mean_over(centred * centred, dims) + eps)
-    result = centred * scale
+    return mean, mean_over(centred * centred, dims)
+
+
+def _normalised(
+    x: Array, mean: Array, scale: Array, weight: Array | None, bias: Array | None
+) -> Array:
+    result = (x.widened() - mean) * scale
     if weight is not None:
         result = result * weight.widened()
     if bias is not None:
         result = result + bias.widened()
-    return result.to(x.dtype), mean, scale
+    return result.to(x.dtype)
+
+
+@rule(aten.native_layer_norm.default)
+def layer_norm(
+    x: Array, shape: Sequence[int], weight: Array | None, bias: Array | None, eps: float
+) -> tuple[Array, Array, Array]:
+    mean, variance = _moments(x, range(x.ndim - len(shape), x.ndim))
+    scale = unary("rsqrt", variance + eps)
+    return _normalised(x, mean, scale, weight, bias), mean, scale
+
+
+def _per_channel(x: Array, vector: Array | None) -> Any:
+    return None if vector is None else vector.widened().spread(x.shape, [1])
+
+
+@rule(aten.native_group_norm.default)
+def group_norm(x: Array, weight: Array | None, bias: Array | None, *sizes: Any) -> Any:
+    batch, channels, _, groups, eps = sizes
+    grouped = x.reshape((batch, groups, channels // groups, *x.shape[2:]))
+    mean, variance = (m.reshape((batch, groups)) for m in _moments(grouped, range(2, grouped.ndim)))
+    scale = unary("rsqrt", variance + eps)
+
+    def spread(statistic: Array) -> Array:
+        by_channel = statistic.spread(grouped.shape[:3], [0, 1]).reshape((batch, channels))
+        return by_channel.spread(x.shape, [0, 1])
+
+    affine = _per_channel(x, weight), _per_channel(x, bias)
+    return _normalised(x, spread(mean), spread(scale), *affine), mean, scale
+
+
+@rule(aten._native_batch_norm_legit_functional.default)
+def batch_norm(
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    running_mean: Any,
+    running_variance: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Array, ...]:
+    if training:
+        mean, variance = (m.reshape([x.shape[1]]) for m in _moments(x, x.others([1])))
+    else:
+        mean, variance = running_mean.widened(), running_variance.widened()
+    scale = 1 / unary("sqrt", variance + eps)
+    gain = scale if weight is None else scale * weight.widened()
+    mean_, gain_, bias_ = (_per_channel(x, vector) for vector in (mean, gain, bias))
+    result = _normalised(x, mean_, gain_, None, bias_)
+    if training and running_mean is not None:
+        count = scalar(x.size // x.shape[1], variance.dtype)
+        running_mean = running_mean.widened() * (1 - momentum) + mean * momentum
+        unbiased = variance * count / (count - 1)
+        running_variance = running_variance.widened() * (1 - momentum) + unbiased * momentum
+    return result, mean, scale, running_mean, running_variance
+
+
+@rule(aten._native_batch_norm_legit_no_training.default)
+def batch_norm_in_inference(*args: Any) -> tuple[Array, ...]:
+    return batch_norm(*args[:5], False, *args[5:])[:3]
+
+
+@rule(aten._native_batch_norm_legit.no_stats)
+def batch_norm_without_statistics(*args: Any) -> tuple[Array, ...]:
+    return batch_norm(*args[:3], None, None, *args[3:])[:3]

@@ -81,7 +81,7 @@ def max_pool_backward(axes: int, grad: Array, x: Array, *arguments: Any) -> Arra
     return summed.reshape(x.shape).to(x.dtype)
 
 
-def average_pool(
+def _averaging(
     axes: int,
     x: Array,
     kernel: Sequence[int],
@@ -90,20 +90,36 @@ def average_pool(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
-) -> Array:
+) -> tuple[_Windows, Array]:
+    """The windows, and what each one's sum is divided by."""
     if not x.dtype.is_floating_point:
         raise Unlowerable("it averages integers")
     windows = _Windows(x, axes, ceil_mode, kernel, stride, padding, (1,))
-    total = functools.reduce(Array.__add__, windows.taps(x.widened(), 0))
-    if divisor_override:
-        return (total / divisor_override).to(x.dtype)
-    count = full((), 1, torch.int64)
-    for dim in windows.dims:
+    count = full((), divisor_override or 1, torch.int64)
+    for axis, dim in enumerate(() if divisor_override else windows.dims):
         margin = windows.padding[dim] * count_include_pad
-        start = iota(total.shape, dim) * windows.stride[dim] - windows.padding[dim]
+        start = (
+            iota(list(windows.counts.values()), axis) * windows.stride[dim] - windows.padding[dim]
+        )
         end = binary("min", start + windows.kernel[dim], x.shape[dim] + margin)
         count = count * (end - binary("max", start, -margin))
-    return (total / count.to(total.dtype)).to(x.dtype)
+    return windows, count.to(x.widened().dtype)
+
+
+def average_pool(axes: int, x: Array, *arguments: Any) -> Array:
+    windows, count = _averaging(axes, x, *arguments)
+    return (functools.reduce(Array.__add__, windows.taps(x.widened(), 0)) / count).to(x.dtype)
+
+
+def average_pool_backward(axes: int, grad: Array, x: Array, *arguments: Any) -> Array:
+    windows, count = _averaging(axes, x, *arguments)
+    total = grad.widened() / count
+    for dim in windows.dims:
+        low, high, _ = windows.widths[dim]
+        last, gap = windows.kernel[dim] - 1, windows.stride[dim] - 1
+        shifted = (total.pad({dim: (at, last - at, gap)}, 0) for at in range(last + 1))
+        total = functools.reduce(Array.__add__, shifted).pad({dim: (-low, -high, 0)}, 0)
+    return total.to(x.dtype)
 
 
 for _axes in (2, 3):
@@ -111,14 +127,31 @@ for _axes in (2, 3):
     rule(getattr(aten, _max_pool))(functools.partial(max_pool, _axes))
     rule(getattr(aten, f"{_max_pool}_backward"))(functools.partial(max_pool_backward, _axes))
     rule(getattr(aten, f"avg_pool{_axes}d"))(functools.partial(average_pool, _axes))
+    rule(getattr(aten, f"avg_pool{_axes}d_backward"))(
+        functools.partial(average_pool_backward, _axes)
+    )
 
 
-@rule(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
-def adaptive_average_pool(x: Array, counts: Sequence[int]) -> Any:
-    first = x.ndim - len(counts)
-    pairs = list(zip(counts, x.shape[first:], strict=True))
-    if any(not count or size % count for count, size in pairs):
+def _with_even_windows(pool: Any, x: Array, counts: Sequence[int], *leading: Array) -> Any:
+    """Adaptive pooling is plain pooling where the windows tile the input."""
+    pairs = list(zip(x.shape[-len(counts) :], counts, strict=True))
+    if any(not count or size % count for size, count in pairs):
         return NotImplemented
-    tiles = [part for count, size in pairs for part in (count, size // count)]
-    tiled = x.widened().reshape([*x.shape[:first], *tiles])
-    return mean_over(tiled, range(first + 1, tiled.ndim, 2), keepdim=False).to(x.dtype)
+    return pool(len(counts), *leading, x, [size // count for size, count in pairs])
+
+
+def _tile_means(axes: int, x: Array, kernel: Sequence[int]) -> Array:
+    pairs = zip(x.shape[-axes:], kernel, strict=True)
+    tiles = [part for size, width in pairs for part in (size // width, width)]
+    tiled = x.widened().reshape([*x.shape[:-axes], *tiles])
+    return mean_over(tiled, range(x.ndim - axes + 1, tiled.ndim, 2), keepdim=False).to(x.dtype)
+
+
+rule(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)(
+    functools.partial(_with_even_windows, _tile_means)
+)
+
+
+@rule(aten._adaptive_avg_pool2d_backward)
+def adaptive_average_pool_backward(grad: Array, x: Array) -> Any:
+    return _with_even_windows(average_pool_backward, x, grad.shape[-2:], grad)

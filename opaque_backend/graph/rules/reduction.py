@@ -10,7 +10,9 @@ import torch
 from opaque_backend.graph.array import Array, Unlowerable, emit, float_bits, full, iota, where
 from opaque_backend.graph.rules.elementwise import is_nan
 from opaque_backend.graph.rules.indexing import along, at_least_1d, gather
-from opaque_backend.graph.rules.registry import aten, prims, rule
+from opaque_backend.graph.rules.registry import aten, prims, rule, through_torch
+
+_MAX_GAPS = 1 << 20
 
 
 def _axes(x: Array, dims: Sequence[int] | int | None) -> list[int]:
@@ -104,6 +106,16 @@ def cumsum(x: Array, dim: int, *, dtype: Any = None) -> Array:
     if not x.ndim:
         return x
     return emit("cumsum", [x.widened()], x.shape, x.widened().dtype, x.axis(dim)).to(x.dtype)
+
+
+@rule(aten._cdist_forward)
+def distances(a: Array, b: Array, p: float, compute_mode: int | None) -> Array:
+    gaps = abs(
+        a.reshape((*a.shape[:-1], 1, a.shape[-1])) - b.reshape((*b.shape[:-2], 1, *b.shape[-2:]))
+    )
+    if gaps.size > _MAX_GAPS:
+        raise Unlowerable("it would build every difference at once")
+    return through_torch(torch.linalg.vector_norm, gaps, p, dim=-1)
 
 
 def _sort_keys(x: Array) -> Array:

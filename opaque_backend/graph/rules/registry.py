@@ -51,15 +51,21 @@ def apply(op: Any, *args: Any, **kwargs: Any) -> Any:
         return apply(view, *args, **kwargs)
     if _OPEN_OPS.get().count(op) > 2:
         raise Unlowerable(f"{name} has no lowering")
-    args, kwargs = mapped((args, kwargs), _Traced, Array)
     opened = _OPEN_OPS.set((*_OPEN_OPS.get(), op))
     try:
-        with _Decomposing():
-            result = private.decomposition_table.get(op, op.decompose)(*args, **kwargs)
+        result = through_torch(private.decomposition_table.get(op, op.decompose), *args, **kwargs)
     finally:
         _OPEN_OPS.reset(opened)
     if result is NotImplemented:
         raise Unlowerable(f"{name} has no lowering")
+    return result
+
+
+def through_torch(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Runs a function of tensors on Arrays."""
+    args, kwargs = mapped((args, kwargs), _Traced, Array)
+    with _Decomposing():
+        result = function(*args, **kwargs)
     return mapped(result, _array_of, torch.Tensor)
 
 

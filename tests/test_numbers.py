@@ -1,0 +1,263 @@
+"""Numbers, bad data and random draws."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_same, check, compiled, custom_op, my_op, python, stablehlo_ops, watching
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+SPECIALS = [0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 2.5, -3.5, 49.0, 88.0, 100.0, -80.0, 1e30, -1e30]
+SPECIALS += [1e-5, math.inf, -math.inf, math.nan]
+UNARY = """abs neg exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan tanh sinh cosh asin acos atan
+asinh acosh atanh erf sigmoid relu floor ceil trunc round frac sign signbit reciprocal isfinite isinf isnan
+nan_to_num square logit""".split()
+BINARY = """add sub mul div maximum minimum fmax fmin atan2 pow fmod remainder floor_divide copysign eq lt
+logaddexp xlogy""".split()
+ACTIVATIONS = "silu softplus elu leaky_relu hardtanh hardswish hardsigmoid logsigmoid mish".split()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_special_values_elementwise(dtype, lowerer):
+    x = torch.tensor(SPECIALS, dtype=dtype)
+    unary = [name for name in UNARY if (name, dtype) != ("erf", torch.float64)]
+
+    def model(x, column, row):
+        results = {name: getattr(torch, name)(x) for name in unary}
+        results |= {name: getattr(F, name)(x) for name in ACTIVATIONS}
+        results |= {name: getattr(torch, name)(column, row) for name in BINARY}
+        return results | {
+            "root": x**0.5,
+            "clamp": x.clamp(min=0),
+            "exp ratio": x.exp() / (x + 1).exp(),
+        }
+
+    check(model, x, *torch.meshgrid(x, x, indexing="ij"), lowerer=lowerer)
+
+
+@pytest.mark.parametrize("size", [7, 4096, 100_003])
+@pytest.mark.parametrize("special", [math.nan, math.inf, -math.inf])
+def test_special_values_in_reductions_at_every_size(size, special, lowerer):
+    x = torch.randn(3, size)
+    x[0, size // 2], x[1] = special, special
+
+    def model(x):
+        extremes = x.max(), x.amin(1), *x.max(1), x.argmin(1), x.argmax(), x.logsumexp(1)
+        return (
+            *extremes,
+            x.softmax(1),
+            x.log_softmax(1),
+            x.mean(1),
+            x.var(1),
+            F.layer_norm(x, [size]),
+        )
+
+    check(model, x, lowerer=lowerer, tolerance=1e-4)
+
+
+def test_promotion_and_exact_wide_types(lowerer):
+    def model(big, small, flags, double):
+        return (
+            (
+                big + 1,
+                big // 3,
+                big % -7,
+                torch.div(big, -3, rounding_mode="trunc"),
+                big >> 3,
+                big * big,
+            ),
+            (
+                1.0 - small,
+                small + double[0],
+                small == 0.1,
+                small.sum(),
+                small.long(),
+                small.to(torch.uint8),
+            ),
+            (flags.cumsum(0), flags + flags, flags.sum(), flags * 2.5, flags.int().clamp(0.2, 0.7)),
+            (
+                double + 1e-12,
+                (small * 0 + 49) / 49,
+                torch.arange(0, 1, 0.1),
+                big.to(torch.int8) + 300,
+            ),
+        )
+
+    big = torch.tensor([2**62 + 7, -(2**40) - 1, 2**30 + 7])
+    args = (
+        big,
+        torch.tensor([0.1, -2.5, 300.7]),
+        torch.ones(300, dtype=torch.bool),
+        torch.ones(2).double(),
+    )
+    check(model, *args, lowerer=lowerer)
+    exact = compiled(model, lowerer=lowerer)(*args)[3]
+    assert exact[0].tolist() == [1 + 1e-12] * 2 and exact[1].tolist() == [1.0] * 3
+
+
+def test_half_precision_accumulates_in_float32(lowerer):
+    x = torch.full([5000], 60.0, dtype=torch.float16)
+    check(lambda x: (x.mean(), x.bfloat16().sum(), x.softmax(0)), x, lowerer=lowerer)
+
+
+def test_normalisation_far_from_zero(lowerer):
+    def model(x):
+        return F.layer_norm(x, [64]), F.group_norm(x, 2), F.batch_norm(x, None, None, training=True)
+
+    x = torch.randn(3, 4, 64) + 1000
+    actual = compiled(model, lowerer=lowerer)(x)
+    torch.testing.assert_close(actual, model(x.double()), rtol=0, atol=1e-3, check_dtype=False)
+
+
+def test_attention_row_that_is_all_masked(lowerer):
+    mask = torch.ones(5, 5, dtype=torch.bool).tril(-1)
+    q = torch.randn(1, 2, 5, 8, requires_grad=True)
+    check(lambda q, mask: F.scaled_dot_product_attention(q, q, q, mask), q, mask, lowerer=lowerer)
+
+
+def test_flush_to_zero_stays_inside_xla():
+    printed = python(
+        """
+        import torch
+        tiny = torch.tensor([1e-40]).expand(1 << 20).clone(memory_format=torch.contiguous_format)
+        seen = []
+        @torch.library.custom_op("test::probe", mutates_args=())
+        def probe(x: torch.Tensor) -> torch.Tensor:
+            seen.append(bool((tiny * 0.5).view(torch.int32).all()))
+            return x + 1
+        probe.register_fake(torch.empty_like)
+        def model(x, small):
+            return probe(probe(x @ x) @ x), probe(small)[0] * 1e-20 * small * 1e-20
+        run = torch.compile(model, backend="opaque_stablehlo", options={"lowerer": "jax"})
+        flushed = {run(torch.ones(300, 300), torch.ones(2))[1][0].item() for _ in range(20)}
+        print(all(seen), bool((tiny * 0.5).view(torch.int32).all()), len(flushed))
+        """
+    )
+    assert printed.split() == ["True", "True", "1"]
+
+
+@pytest.mark.parametrize(
+    ("function", "bad"),
+    [
+        (lambda x, i: x[i], 4),
+        (lambda x, i: x[:, i], -5),
+        (lambda x, i: F.embedding(i, x), -1),
+        (lambda x, i: x.index_select(0, i), 4),
+        (lambda x, i: x.gather(1, i[None]), -1),
+        (lambda x, i: x.scatter(1, i[None], 1.0), 4),
+        (lambda x, i: x.index_put([i], x[0]), 2**40),
+        (lambda x, i: x.index_add(0, i, x), 4),
+        (lambda x, i: F.cross_entropy(x, i), 4),
+        (lambda x, i: F.cross_entropy(x, i), -1),
+        (lambda x, i: F.one_hot(i, 4), 4),
+        (lambda x, i: 7 // i, 0),
+        (lambda x, i: x.long() % i, 0),
+        (lambda x, i: torch.div(x.long(), i, rounding_mode="trunc"), 0),
+    ],
+)
+def test_bad_data_raises_as_in_eager(function, bad, lowerer):
+    x, good, index = torch.randn(4, 4), torch.tensor([1, 3, 2, 1]), torch.tensor([1, bad, 2, 1])
+    with pytest.raises((IndexError, RuntimeError)) as eager:
+        function(x, index)
+    run = compiled(function, lowerer=lowerer)
+    with pytest.raises(eager.type, match=r"in aten::\w+ \(at .*test_numbers.py:\d+\)"):
+        run(x, index)
+    assert_same(run(x, good), function(x, good))
+
+
+def test_nothing_after_bad_data_takes_effect():
+    runs = []
+
+    @custom_op()
+    def counted(x: Tensor) -> Tensor:
+        runs.append(1)
+        return x + 1
+
+    x = torch.zeros(3)
+    with pytest.raises(IndexError):
+        compiled(lambda x, i: x.add_(counted(counted(x)[i])))(x, torch.tensor([3]))
+    assert (runs, x.tolist()) == ([1], [0, 0, 0])
+
+
+def draws(x):
+    noise = torch.rand_like(x) + torch.randn(x.shape) * torch.randint(5, x.shape)
+    return F.dropout(x + noise, 0.3), torch.bernoulli(x.sigmoid()), torch.empty(4).uniform_(2, 3)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_torch_rng_gives_eagers_draws(training):
+    programs = check(draws, torch.randn(6, 50, requires_grad=training), islands=None)
+    assert {island.reason for island in programs.islands} == {"draws from torch's generator"}
+
+
+def test_checkpointing_replays_dropout():
+    def block(x, w):
+        return F.dropout(my_op(x @ w), 0.5).sin()
+
+    def model(x, w):
+        return checkpoint(
+            block, checkpoint(block, x, w, use_reentrant=False), w, use_reentrant=False
+        )
+
+    x, w = (torch.randn(8, 8, requires_grad=True) for _ in range(2))
+    assert "higher_order::run_with_rng_state" in check(model, x, w, islands=None).ops
+
+
+def test_xla_rng_is_fresh_repeatable_and_well_distributed(lowerer):
+    def model(x):
+        pair = torch.rand_like(x), torch.rand_like(x)
+        return *pair, torch.randn_like(x), F.dropout(x, 0.25), torch.randint(2, 7, x.shape).float()
+
+    run, x = compiled(model, rng="xla", lowerer=lowerer), torch.ones(200_000)
+    with watching() as programs:
+        torch.manual_seed(1)
+        first, second = torch.stack(run(x)), torch.stack(run(x))
+    torch.manual_seed(1)
+    assert torch.equal(torch.stack(run(x)), first)
+    assert programs.ops == []
+    moments = torch.tensor([[0.5, 1 / 12], [0.5, 1 / 12], [0, 1], [1, 1 / 3], [4, 2]])
+    torch.testing.assert_close(
+        torch.stack([first.mean(1), first.var(1)], 1), moments, atol=0.02, rtol=0
+    )
+    correlations = torch.corrcoef(torch.cat([first, second, first.roll(1, 1)])) - torch.eye(15)
+    assert correlations.abs().max() < 0.012
+    assert first[0].min() >= 0 and first[0].max() < 1
+
+
+def test_xla_rng_dropout_uses_one_mask_both_ways():
+    x = torch.ones(1000, requires_grad=True)
+    result = compiled(lambda x: F.dropout(x, 0.5), rng="xla")(x)
+    result.sum().backward()
+    assert_same(x.grad, result.detach())
+    assert 400 < result.count_nonzero() < 600
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_bfloat16_autocast(training):
+    def model(x, w):
+        with torch.autocast("cpu", torch.bfloat16):
+            y = F.gelu(F.linear(x, w))
+            return torch.einsum("ab,cb->ac", y, w), F.layer_norm(y, [16])
+
+    x, w = (torch.randn(16, 16).div(4).requires_grad_(training) for _ in range(2))
+    programs = check(model, x, w, islands=None, tolerance=3e-2)
+    assert {island.reason for island in programs.islands} <= {"faster in ATen"}
+
+
+def test_inference_mode():
+    model, x = torch.nn.Linear(3, 3), torch.randn(2, 3)
+    with torch.inference_mode():
+        result = compiled(lambda x: my_op(model(x)).add_(1))(x)
+        assert_same(result, model(x).tanh() + 1)
+    assert result.is_inference()
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_lstm(training):
+    lstm = torch.nn.LSTM(4, 6, 2, batch_first=True).requires_grad_(training)
+    x = torch.randn(2, 5, 4, requires_grad=training)
+    with torch._dynamo.config.patch(allow_rnn=True), torch.set_grad_enabled(training):
+        programs = check(lambda x: lstm(x.sin())[0] * 2, x, islands=None)
+    assert "sine" in stablehlo_ops(programs.text)
