@@ -9,9 +9,11 @@ from torch import fx
 
 from opaque_backend import private
 from opaque_backend.errors import OptionError
+from opaque_backend.graph.channels_last import save_images_channels_last
 from opaque_backend.graph.importer import import_graph
 from opaque_backend.graph.protect import protect
 from opaque_backend.options import Options
+from opaque_backend.program.frozen import FrozenGraph
 from opaque_backend.program.specialise import CompiledGraph, Origin
 from opaque_backend.runtime.client import lost_to_fork
 
@@ -28,10 +30,14 @@ def opaque_stablehlo(
     parsed = Options.parse(options)
     origin = Origin()
 
-    def compiler(kind: str) -> Callable[..., CompiledGraph]:
-        def compile_graph(module: fx.GraphModule, _: Any = None) -> CompiledGraph:
+    def compiler(kind: str) -> Callable[..., Any]:
+        def compile_graph(module: fx.GraphModule, _: Any = None) -> Any:
             graph = import_graph(module, parsed.inline_ops)
-            compiled = CompiledGraph(graph, parsed, dataclasses.replace(origin, kind=kind))
+            source = dataclasses.replace(origin, kind=kind)
+            if parsed.freeze and kind == "inference":
+                weights = private.TracingContext.get().fw_metadata.static_input_indices
+                return FrozenGraph(graph, parsed, source, weights)
+            compiled = CompiledGraph(graph, parsed, source)
             if not graph.symbols and not lost_to_fork():
                 compiled.general()
             return compiled
@@ -44,6 +50,7 @@ def opaque_stablehlo(
             forward, backward = private.min_cut_rematerialization_partition(
                 joint, inputs, **settings
             )
+        save_images_channels_last(forward, backward, settings["num_fwd_outputs"])
         origin.backward = lambda: compiler("backward")(backward)
         return forward, backward
 

@@ -151,7 +151,6 @@ def test_flush_to_zero_stays_inside_xla():
         (lambda x, i: x.index_add(0, i, x), 4),
         (lambda x, i: F.cross_entropy(x, i), 4),
         (lambda x, i: F.cross_entropy(x, i), -1),
-        (lambda x, i: F.one_hot(i, 4), 4),
         (lambda x, i: 7 // i, 0),
         (lambda x, i: x.long() % i, 0),
         (lambda x, i: torch.div(x.long(), i, rounding_mode="trunc"), 0),

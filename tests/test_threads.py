@@ -58,6 +58,8 @@ def test_ctrl_c_stops_a_loop_that_would_never_end():
 
     run, x = compiled(forever), torch.eye(200)
     run(x, torch.tensor(1))
+    # A process started in the background inherits a SIGINT that is ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         run(x, torch.tensor(2**60))

@@ -74,8 +74,8 @@ class Builder:
             return self.add(instr._replace(operands=first.operands, attrs=(dims,)))
         if instr.op == "dot":
             return self._dot_without_transposes(instr)
-        if instr.op in ELEMENTWISE:
-            return self._elementwise_before_transpose(instr)
+        if instr.op in ELEMENTWISE or instr.op in ("concatenate", "slice", "pad", "reduce"):
+            return self._before_transpose(instr)
         return None
 
     def _simplified_transpose(self, instr: Instr, source: Instr) -> int | None:
@@ -92,16 +92,28 @@ class Builder:
             return self.add(Instr("broadcast", (operand,), attrs, instr.shape, instr.dtype))
         return None
 
-    def _elementwise_before_transpose(self, instr: Instr) -> int | None:
+    def _before_transpose(self, instr: Instr) -> int | None:
         """Computes in the operands' own order. XLA's CPU backend would make them row-major."""
-        sources = [self.body[at] for at in instr.operands if self.body[at].op != "broadcast"]
+        arrays = instr.operands[:1] if instr.op == "pad" else instr.operands
+        sources = [self.body[at] for at in arrays if self.body[at].op != "broadcast"]
         if not sources or any(s.op != "transpose" or s.attrs != sources[0].attrs for s in sources):
             return None
-        (permutation,) = sources[0].attrs
+        (permutation,), attrs = sources[0].attrs, instr.attrs
         back = inverse(permutation)
-        operands = tuple(self.transpose(operand, back) for operand in instr.operands)
-        computed = self.add(instr._replace(operands=operands, shape=permuted(instr.shape, back)))
-        return self.transpose(computed, permutation)
+        operands = (*(self.transpose(at, back) for at in arrays), *instr.operands[len(arrays) :])
+        if instr.op == "concatenate":
+            attrs = (permutation[attrs[0]],)
+        elif instr.op == "reduce":
+            kept = [was for dim, was in enumerate(permutation) if dim not in attrs[1]]
+            attrs = (attrs[0], tuple(sorted(permuted(permutation, attrs[1]))))
+            back = inverse(kept)
+            permutation = inverse(back)
+        else:
+            attrs = tuple(permuted(per_dim, back) for per_dim in attrs)
+        shape = permuted(instr.shape, back)
+        return self.transpose(
+            self.add(Instr(instr.op, operands, attrs, shape, instr.dtype)), permutation
+        )
 
     def _dot_without_transposes(self, instr: Instr) -> int | None:
         contracting, batch, precision = instr.attrs

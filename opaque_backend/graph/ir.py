@@ -133,15 +133,17 @@ class Call:
     @property
     def is_aten(self) -> bool:
         """One of torch's own ops, which keeps no operand and returns what it declares."""
-        return self.is_op and self.target.namespace in ("aten", "prims", "mkldnn")
+        return self.name.startswith(("aten::", "prims::"))
 
     @property
     def is_view(self) -> bool:
-        return self.is_aten and (self.target.is_view or self.name in _UNDECLARED_VIEWS)
+        return (
+            self.is_op and self.is_aten and (self.target.is_view or self.name in _UNDECLARED_VIEWS)
+        )
 
     @property
     def is_size_arithmetic(self) -> bool:
-        return self.glue and not self.is_op and not any(value.type for value in self.results)
+        return self.glue and not (self.is_aten or any(value.type for value in self.results))
 
     @property
     def is_random(self) -> bool:

@@ -246,7 +246,7 @@ class _Splitter:
             island.name, island.borrows = SYMBOLIC_RUN, False
         self._add_step(island)
         self._island_of.update(dict.fromkeys(produced, self._joined_with_previous(island)))
-        kept = produced if island.borrows else local
+        kept = call.results if island.borrows else local
         self._on_host.update(value for value in kept if not self._must_cross(value))
 
     def _joined_with_previous(self, island: Island) -> Island:

@@ -16,7 +16,8 @@ import torch_xla.core.xla_model as xm
 from opaque_backend.graph import core
 from opaque_backend.graph.core import Function, Instr
 
-_RENAMED = {"shift_left": "ShiftLeft", "shift_right": "ShiftRight"}
+# The second is torch-xla's own spelling.
+_RENAMED = {"shift_left": "ShiftLeft", "shift_right": "ShifRight"}
 
 
 def lower(function: Function) -> bytes:

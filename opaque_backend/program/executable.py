@@ -51,7 +51,7 @@ class Executable:
         self._fed_slots = [slots.get(value, -1) for value in fed]
         self._run = None
         if plan.block.outputs or self._has_token:
-            self._run = Runner(plan, self._load(options), self._host.islands)
+            self._run = Runner(plan, *self._load(options), self._host.islands)
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
         state = [*inputs, *self._host.rest_of_state]
@@ -101,7 +101,7 @@ class Executable:
                 texts.append(str(_lowered(traced, map(stitcher.type, region.operands))))
         return texts
 
-    def _load(self, options: Options) -> Any:
+    def _load(self, options: Options) -> tuple[Any, bytes]:
         for island in self.plan.islands:
             route_to_bridge(target_name(island.name))
         client, settings = self._device.client, private.CompileOptions()
@@ -125,9 +125,10 @@ class Executable:
             loaded = client.compile_and_load(
                 self._module(), private.DeviceList((self._device,)), settings
             )
-            cache.store(options.cache_dir, key, loaded.serialize())
+            stored = loaded.serialize()
+            cache.store(options.cache_dir, key, stored)
         dump(options.dump_dir, key, "optimised.hlo", lambda: loaded.hlo_modules()[0].to_string())
-        return loaded
+        return loaded, stored
 
 
 def _lowered(function: Callable[..., Any], specs: Any) -> Any:

@@ -6,10 +6,13 @@ import dataclasses
 import functools
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from opaque_backend import private
+from opaque_backend.graph.folding import split_constant_part
 from opaque_backend.graph.inplace import write_in_place
 from opaque_backend.graph.ir import Graph, bind_sizes, leaves
 from opaque_backend.graph.partition import Policy, partition
@@ -41,11 +44,18 @@ class Origin:
 
 
 class CompiledGraph:
-    def __init__(self, graph: Graph, options: Options, origin: Origin) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        options: Options,
+        origin: Origin,
+        frozen: Mapping[int, Any] | None = None,
+    ) -> None:
         self.graph, self.options, self.origin = graph, options, origin
         # Asks AOTAutograd to pass the inputs as one list.
         self._boxed_call = True
         self.lowerer = choose_lowerer(options.lowerer)
+        self._frozen = frozen
         self._lock = threading.RLock()
         self._version = BINDINGS.version
         self._general: Executable | None = None
@@ -100,8 +110,17 @@ class CompiledGraph:
     def _compile(self, graph: Graph) -> Executable:
         policy = Policy(self.options, direct_route, user_lowered=set(BINDINGS.lowerings))
         with private.unset_fake_temporarily():
-            plan = partition(place(write_in_place(graph), self.options), policy)
+            graph = place(write_in_place(graph), self.options, BINDINGS.names())
+            plan = partition(self._folded(graph) if self._frozen else graph, policy)
             return Executable(plan, self.lowerer, self.options)
+
+    def _folded(self, graph: Graph) -> Graph:
+        assert self._frozen is not None
+        constant_part, rest = split_constant_part(graph, self._frozen)
+        with torch.no_grad():
+            folded = on_host(constant_part)(*self._frozen.values())
+        rest.constants = rest.constants | dict(zip(constant_part.outputs, folded, strict=True))
+        return rest
 
     def _forget_if_rebound(self) -> None:
         with self._lock:

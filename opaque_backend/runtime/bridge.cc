@@ -431,7 +431,10 @@ PyObject* Capsule(PyObject*, PyObject* args) {
 PyObject* Copy(PyObject*, PyObject* const* args, Py_ssize_t) {
   void *to = PyLong_AsVoidPtr(args[0]), *from = PyLong_AsVoidPtr(args[1]);
   if (!to || !from) return PyErr_Format(island_error, "A tensor has no data on the CPU.");
-  std::memcpy(to, from, PyLong_AsSize_t(args[2]));
+  const size_t bytes = PyLong_AsSize_t(args[2]);
+  PyThreadState* saved = bytes > (1 << 20) ? PyEval_SaveThread() : nullptr;
+  std::memcpy(to, from, bytes);
+  if (saved) PyEval_RestoreThread(saved);
   Py_RETURN_NONE;
 }
 

@@ -24,6 +24,9 @@ class _Bindings:
         self.version = 0
         self.changed_in: dict[str, int] = {}
 
+    def names(self) -> set[str]:
+        return {*self.callbacks, *self.handlers, *self.lowerings}
+
     def bind(self, table: dict[str, Any], op: Any, binding: Any) -> None:
         name = op_name(op)
         for each in (self.callbacks, self.handlers, self.lowerings):

@@ -28,7 +28,7 @@ _PYTHON_TYPES = {"Tensor": Value, "int": int, "SymInt": int, "float": int | floa
 def direct_route(call: Call) -> str:
     if call.name in BINDINGS.handlers:
         return "ffi"
-    if not call.is_op or call.name in BINDINGS.callbacks:
+    if not call.is_op or call.placed or call.name in BINDINGS.callbacks:
         return ""
     # A failed native call is repeated for its exception, and must agree with its metadata.
     repeatable = not (call.effectful or call.mutates or call.is_random)

@@ -5,12 +5,15 @@ import heapq
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import torch
 
 from opaque_backend import private
 from opaque_backend.graph.ir import TensorType
-from opaque_backend.graph.plan import Plan
+from opaque_backend.graph.plan import Control, Plan, Region
 from opaque_backend.runtime import _bridge
+from opaque_backend.runtime.thread_pools import before_long_work, dismiss_torch_threads
+from opaque_backend.lowering.dtypes import JAX_DTYPES
 from opaque_backend.runtime.buffers import Feeder
 from opaque_backend.runtime.client import cpu_device
 from opaque_backend.runtime.direct import direct_table
@@ -29,30 +32,50 @@ def _token(call: int, device: Any) -> tuple[Any, torch.Tensor]:
     return Feeder([TensorType.dense((), torch.int32)], [()], device).arrays([token])[0], token
 
 
-def _execute(loaded: Any, arrays: list[Any]) -> list[Any]:
-    shards = loaded.execute_sharded(arrays).disassemble_into_single_device_arrays()
-    outputs = [array for (array,) in shards]
-    outputs[-1].block_until_ready()
-    return outputs
+class _Loaded:
+    """The program on one client."""
+
+    def __init__(self, plan: Plan, loaded: Any, has_token: bool) -> None:
+        self._loaded = loaded
+        fed, (self.device,) = plan.block.inputs, loaded.local_devices()
+        self.feeder = Feeder([v.tensor for v in fed], list(map(plan.order, fed)), self.device)
+        types = [(plan.held_shape(v), JAX_DTYPES[v.tensor.dtype]) for v in plan.block.outputs]
+        here = jax.sharding.SingleDeviceSharding(self.device)
+        self._handlers = [
+            private.array_result_handler(jax.core.ShapedArray(*type), here, True, _skip_checks=True)
+            for type in types + [((), JAX_DTYPES[torch.int32])] * has_token
+        ]
+
+    def execute(self, arrays: list[Any]) -> list[Any]:
+        outputs = self._loaded.execute_sharded(arrays).consume_with_handlers(self._handlers)
+        outputs[-1].block_until_ready()
+        return outputs
 
 
 class Runner:
-    def __init__(self, plan: Plan, loaded: Any, islands: list[Callable[..., None]]) -> None:
+    def __init__(
+        self, plan: Plan, loaded: Any, serialised: bytes, islands: list[Callable[..., None]]
+    ) -> None:
         self._plan, self._islands = plan, islands
+        self._serialised = serialised if islands else b""
         self._threads = torch.get_num_threads()
         self._table = direct_table(plan)
-        self._serves = any(island.route == "python" for island in plan.islands)
-        self._copies = {0: self._on(loaded)}
-
-    def _on(self, loaded: Any) -> tuple[Any, Feeder, Any]:
-        fed, (device,) = self._plan.block.inputs, loaded.local_devices()
-        feeder = Feeder([value.tensor for value in fed], list(map(self._plan.order, fed)), device)
-        return loaded, feeder, device
+        # Serving also watches for Ctrl-C, which a loop of native islands must be able to see.
+        self._serves = any(
+            step.kind == "while_loop" if isinstance(step, Control) else step.route == "python"
+            for step in plan.block.walk()
+            if not isinstance(step, Region)
+        )
+        self._has_token = bool(islands or plan.checks)
+        self._copies = {0: _Loaded(plan, loaded, self._has_token)}
+        self._starts_with_long_work = None in before_long_work(plan)
 
     def __call__(self, tensors: Sequence[torch.Tensor], state: list[Any]) -> list[Any]:
+        if self._starts_with_long_work:
+            dismiss_torch_threads()
         if not self._islands:
-            loaded, feeder, _ = self._copies[0]
-            return _execute(loaded, feeder.arrays(tensors))
+            loaded = self._copies[0]
+            return loaded.execute(loaded.feeder.arrays(tensors))
         try:
             call = heapq.heappop(_idle_calls)
         except IndexError:
@@ -60,13 +83,12 @@ class Runner:
         try:
             client = call // _CALLS_PER_CLIENT
             if client not in self._copies:
-                device, program = cpu_device(self._threads, client), self._copies[0][0].serialize()
-                self._copies[client] = self._on(
-                    device.client.deserialize_executable(program, [device])
-                )
-            loaded, feeder, device = self._copies[client]
-            arrays = [*feeder.arrays(tensors), _token(call, device)[0]]
-            job = functools.partial(_execute, loaded, arrays)
+                device = cpu_device(self._threads, client)
+                again = device.client.deserialize_executable(self._serialised, [device])
+                self._copies[client] = _Loaded(self._plan, again, self._has_token)
+            loaded = self._copies[client]
+            arrays = [*loaded.feeder.arrays(tensors), _token(call, loaded.device)[0]]
+            job = functools.partial(loaded.execute, arrays)
             return _bridge.run(call, self._table, self._islands, state, job, self._serves)
         finally:
             heapq.heappush(_idle_calls, call)

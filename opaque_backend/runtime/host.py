@@ -11,16 +11,18 @@ import torch
 
 from opaque_backend import private
 from opaque_backend.errors import at
-from opaque_backend.graph.ir import TensorType, Value, leaves
+from opaque_backend.graph.ir import Call, TensorType, Value, leaves
 from opaque_backend.graph.plan import Island, Plan
 from opaque_backend.runtime import _bridge
 from opaque_backend.graph.strides import with_strides
 from opaque_backend.runtime.buffers import as_held, dlpack_layout
+from opaque_backend.runtime.callbacks import BINDINGS
 from opaque_backend.runtime.source import Source
+from opaque_backend.runtime.thread_pools import before_long_work, dismiss_torch_threads
 
 _CPU = torch.device("cpu")
-# From here on torch's threads copy faster than one memcpy.
-_PARALLEL_COPY_BYTES = 1 << 18
+# Their out= forms fill the tensor that they are given, where many others copy into it.
+_WRITE_IN_PLACE = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm")
 
 
 class HostCode:
@@ -32,6 +34,7 @@ class HostCode:
         self._slots = {value: slot for slot, value in enumerate([*plan.inputs, *plan.constants])}
         self._permanent = len(self._slots)
         islands = plan.islands
+        self._before_long_work = before_long_work(plan)
         self._reads = {
             island: self._read_from_state(island) for island in [*islands, plan.epilogue]
         }
@@ -78,8 +81,6 @@ class HostCode:
             source.line(f"{name} = {self._empty(value)}")
         elif borrow:
             source.line(f"{name} = {self._over(value, address, *owner)}")
-        elif type.nbytes >= _PARALLEL_COPY_BYTES:
-            source.line(f"{name} = {self._empty(value)}.copy_({self._over(value, address)})")
         else:
             source.line(f"{name} = {self._empty(value)}")
             source.line(
@@ -95,7 +96,7 @@ class HostCode:
         checked = checked and not last.name.startswith("higher_order::")  # type: ignore[union-attr]
         if not checked:
             source.check(value, source.constant(island.name))
-        if type.nbytes >= _PARALLEL_COPY_BYTES or self._held(value) is not type:
+        if self._held(value) is not type:
             source.line(f"{self._over(value, address)}.copy_({name})" if type.nbytes else "pass")
         elif type.nbytes:
             if not checked:
@@ -104,7 +105,7 @@ class HostCode:
                 f"{source.constant(_bridge.copy)}({address}, {name}.data_ptr(), {type.nbytes})"
             )
 
-    def _write_calls(self, island: Island, kept: list[Value]) -> None:
+    def _write_calls(self, island: Island, kept: list[Value], calls: list[Call]) -> None:
         source = self._source
         source.symbols(self._plan.symbols, "state")
         for value in self._reads[island]:
@@ -112,7 +113,22 @@ class HostCode:
             source.line(f"{source.name(value)} = state[{slot}]")
             if slot >= self._permanent and self._last_reader[value] is island:
                 source.line(f"state[{slot}] = None")
-        source.calls(island.calls, {*kept, *self._leaving(island)})
+        source.calls(calls, {*kept, *self._leaving(island)})
+
+    def _out_form(self, island: Island) -> Any:
+        """The overload that writes the island's one result straight into XLA's buffer."""
+        call = island.calls[-1] if island.borrows else None
+        if call is None or not call.is_op or island.results != [call.result]:
+            return None
+        if call.name in BINDINGS.callbacks or self._held(call.result) is not call.result.type:
+            return None
+        if call.name not in _WRITE_IN_PLACE and torch.Tag.pointwise not in call.target.tags:
+            return None
+        wanted = [str(argument.type) for argument in call.target._schema.arguments]
+        out = getattr(call.target.overloadpacket, "out", None)
+        declared = out._schema.arguments if out else []
+        matches = [str(a.type) for a in declared[:-1]] == wanted and declared[-1].name == "out"
+        return out._op if out and matches and call.result.tensor.nbytes else None
 
     def _write_island(self, island: Island) -> str:
         source = self._source
@@ -125,7 +141,14 @@ class HostCode:
         with source.function(["state", *operands, *results]) as function:
             for value, address in zip(island.operands, operands, strict=True):
                 self._receive(value, address, island.borrows)
-            self._write_calls(island, saved)
+            out_form = None if saved else self._out_form(island)
+            if out_form is not None:
+                self._write_calls(island, [*island.calls[-1].operands], island.calls[:-1])
+                last, (result,) = island.calls[-1], island.results
+                source.line(f"{source.name(result)} = {self._over(result, 'out0')}")
+                source.line(source.apply(out_form, *last.args, **last.kwargs, out=result))
+            else:
+                self._write_calls(island, saved, island.calls)
             for value in saved:
                 name = source.name(value)
                 if island.borrows and island.operands:
@@ -135,7 +158,10 @@ class HostCode:
                     )
                 source.line(f"state[{self._slots[value]}] = {name}")
             for value, address in zip(island.results, results, strict=True):
-                self._send(value, address, island)
+                if out_form is None:
+                    self._send(value, address, island)
+            if island in self._before_long_work:
+                source.line(source.apply(dismiss_torch_threads))
         return function
 
     def _write_epilogue(self) -> str:
@@ -144,7 +170,7 @@ class HostCode:
         with source.function(["state", *arrays]) as function:
             for value, array in zip(epilogue.operands, arrays, strict=True):
                 self._receive(value, f"{array}.unsafe_buffer_pointer()", True, array)
-            self._write_calls(epilogue, [])
+            self._write_calls(epilogue, [], epilogue.calls)
             source.line(f"return {source.text(self._plan.outputs)}")
         return function
 
