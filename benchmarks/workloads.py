@@ -22,6 +22,12 @@ class Case:
     deterministic: bool = True
     settings: dict = dataclasses.field(default_factory=dict)
 
+    @property
+    def tolerance(self):
+        """The relative error that rounding explains. A ReLU that flips changes a gradient by more."""
+        half = any(weight.dtype == torch.bfloat16 for weight in self.model.parameters())
+        return 3e-2 if half else 1e-2 if self.kind == "training" else 1e-4
+
 
 GROUPS: dict[str, dict[str, Callable[[], Case]]] = {}
 

@@ -6,6 +6,8 @@ Names load on first use, because `TORCH_LOGS` imports this package while torch i
 import importlib
 from typing import Any
 
+from opaque_backend import errors as errors
+
 __version__ = "0.1.0"
 
 _HOMES = {
@@ -15,6 +17,11 @@ _HOMES = {
     "register_lowering": "runtime.callbacks",
     "infer_fake": "graph.fakes",
     "explain": "report.explain",
+    "verify": "report.verify",
+    "profile": "report.profile",
+    "export": "exporting.program",
+    "load": "exporting.program",
+    "Program": "exporting.program",
 }
 __all__ = list(_HOMES)
 

@@ -9,11 +9,11 @@ from torch import fx
 
 from opaque_backend import private
 from opaque_backend.errors import OptionError
-from opaque_backend.graph.channels_last import save_images_channels_last
 from opaque_backend.graph.importer import import_graph
 from opaque_backend.graph.protect import protect
 from opaque_backend.options import Options
 from opaque_backend.program.frozen import FrozenGraph
+from opaque_backend.program.progress import showing_progress
 from opaque_backend.program.specialise import CompiledGraph, Origin
 from opaque_backend.runtime.client import lost_to_fork
 
@@ -50,15 +50,15 @@ def opaque_stablehlo(
             forward, backward = private.min_cut_rematerialization_partition(
                 joint, inputs, **settings
             )
-        save_images_channels_last(forward, backward, settings["num_fwd_outputs"])
         origin.backward = lambda: compiler("backward")(backward)
         return forward, backward
 
     protect(gm)
-    return private.aot_autograd(  # type: ignore[no-any-return]
-        inference_compiler=compiler("inference"),
-        fw_compiler=compiler("forward"),
-        bw_compiler=compiler("backward"),
-        partition_fn=split_joint_graph,
-        keep_inference_input_mutations=True,
-    )(gm, example_inputs)
+    with showing_progress("tracing"):
+        return private.aot_autograd(
+            inference_compiler=compiler("inference"),
+            fw_compiler=compiler("forward"),
+            bw_compiler=compiler("backward"),
+            partition_fn=split_joint_graph,
+            keep_inference_input_mutations=True,
+        )(gm, example_inputs)

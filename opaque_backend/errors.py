@@ -29,6 +29,18 @@ class FakeInferenceError(OpaqueBackendError, ValueError):
     """No shape rule explains an op's results."""
 
 
+class ExportError(OpaqueBackendError, RuntimeError):
+    """A model cannot be exported, or a Program cannot be put in the form that was asked for."""
+
+
+class InputError(OpaqueBackendError, ValueError):
+    """A Program was called with inputs that it was not exported for."""
+
+
+class FileError(OpaqueBackendError, ValueError):
+    """A file is no saved Program, or not one that is safe to load."""
+
+
 def at(source: str) -> str:
     """The phrase that places an error in the user's code, where the line is known."""
     return f" (at {source})" if source else ""

@@ -33,6 +33,11 @@ class Options:
     )
     dump_dir: Path | None = None
 
+    @property
+    def shares_memory(self) -> bool:
+        """Whether programs run on the private CPU client, and so on torch's own memory."""
+        return bool(self.device == "cpu")
+
     @classmethod
     def parse(cls, given: Mapping[str, Any] | None) -> "Options":
         given = dict(given or {})
@@ -46,8 +51,12 @@ class Options:
                 given[key] = _op_names(value)
             elif key in ("cache_dir", "dump_dir"):
                 given[key] = _folder(key, value)
-        if given.get("device", "cpu") != "cpu":
-            raise OptionError(f"Option 'device' must be 'cpu', not {given['device']!r}.")
+        device = given.get("device", "cpu")
+        if not isinstance(getattr(device, "platform", device), str):
+            raise OptionError(
+                f"Option 'device' must be a platform's name or a jax.Device, not {device!r}."
+            )
+        given.setdefault("rng", "torch" if device == "cpu" else "xla")
         options = cls(**given)
         if both := options.opaque_ops & options.inline_ops:
             raise OptionError(f"{', '.join(sorted(both))} is in both opaque_ops and inline_ops.")

@@ -22,7 +22,9 @@ _NAMES_BY_MODULE = {
         "_DisableAutocast",
         "_dispatch_dump",
         "_dispatch_get_all_op_names",
+        "_dispatch_has_kernel",
         "_from_dlpack",
+        "parse_schema",
         "_storage_Use_Count",
     ),
     "torch._decomp": ("decomposition_table",),
@@ -31,6 +33,7 @@ _NAMES_BY_MODULE = {
     "torch._dynamo.eval_frame": ("OptimizedModule", "innermost_fn", "reset_code"),
     "torch._dynamo.exc": ("TorchDynamoException",),
     "torch._dynamo.utils": ("counters", "graph_break_reasons"),
+    "torch._export.converter": ("TS2EPConverter",),
     "torch._functorch.partitioners": ("min_cut_rematerialization_partition",),
     "torch._guards": ("TracingContext", "detect_fake_mode"),
     "torch._higher_order_ops.auto_functionalize": (
@@ -45,10 +48,16 @@ _NAMES_BY_MODULE = {
     "torch._logging": ("trace_structured",),
     "torch._ops": ("HigherOrderOperator", "OpOverload", "OpOverloadPacket"),
     "torch._prims_common": ("clone_preserve_strides",),
-    "torch._subclasses.fake_tensor": ("FakeTensor", "FakeTensorMode", "unset_fake_temporarily"),
+    "torch._subclasses.fake_tensor": ("FakeTensor", "FakeTensorMode"),
     "torch._subclasses.functional_tensor": ("FunctionalTensorMode", "dispatch_functionalize"),
     "torch.utils._python_dispatch": ("TorchDispatchMode", "_disable_current_modes"),
-    "torch.utils._pytree": ("tree_flatten", "tree_leaves", "tree_map_only", "tree_unflatten"),
+    "torch.utils._pytree": (
+        "SUPPORTED_NODES",
+        "tree_flatten",
+        "tree_leaves",
+        "tree_map_only",
+        "tree_unflatten",
+    ),
 }
 _MODULE_BY_NAME = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 

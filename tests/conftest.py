@@ -12,6 +12,39 @@ from opaque_backend.errors import UnavailableError
 from opaque_backend.lowering.regions import choose_lowerer
 
 pytest.register_assert_rewrite("support")
+# The host route and sharding are tested on the extra devices.
+jax.config.update("jax_num_cpu_devices", 4)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        help="run the semantics suite on the host route of this JAX device, such as tpu, gpu or cpu:1",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("device"):
+        kept = [
+            i
+            for i in items
+            if i.get_closest_marker("semantics") and not i.get_closest_marker("cpu_only")
+        ]
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = kept
+
+
+@pytest.fixture(scope="session", autouse=True)
+def device(pytestconfig):
+    """The device under test, or else a second CPU device."""
+    import support
+
+    platform, _, index = (pytestconfig.getoption("device") or "cpu:1").partition(":")
+    found = jax.devices(platform)[int(index or 0)]
+    if pytestconfig.getoption("device"):
+        # Eager's draws are the oracle, so the program must not make its own.
+        support.SUITE_OPTIONS.update(device=found, rng="torch")
+    return found
 
 
 @pytest.fixture(scope="session", autouse=True)

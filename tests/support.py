@@ -15,11 +15,16 @@ from opaque_backend.program.islands import islands_of
 from opaque_backend.report.session import observing
 
 _numbers = itertools.count()
+SUITE_OPTIONS = {}
 
 
 def compiled(function, *, fullgraph=True, dynamic=None, **options):
     return torch.compile(
-        function, backend="opaque_stablehlo", fullgraph=fullgraph, dynamic=dynamic, options=options
+        function,
+        backend="opaque_stablehlo",
+        fullgraph=fullgraph,
+        dynamic=dynamic,
+        options=SUITE_OPTIONS | options,
     )
 
 
@@ -141,3 +146,19 @@ def python(source, *args, **settings):
     done = subprocess.run(command, capture_output=True, text=True, timeout=600, **settings)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def hand_built(build, *examples):
+    """A graph as another tool would hand it over, with metadata and no tracing."""
+    graph, mode = torch.fx.Graph(), torch._subclasses.FakeTensorMode()
+
+    def node(target, args, value):
+        made = graph.call_function(target, args)
+        made.meta["val"] = torch.utils._pytree.tree_map_only(torch.Tensor, mode.from_tensor, value)
+        return made
+
+    inputs = [graph.placeholder(f"x{at}") for at in range(len(examples))]
+    for placeholder, example in zip(inputs, examples, strict=True):
+        placeholder.meta["val"] = mode.from_tensor(example)
+    graph.output(build(node, *inputs))
+    return torch.fx.GraphModule({}, graph)

@@ -5,13 +5,26 @@ from typing import Optional
 
 import pytest
 import torch
-from support import assert_same, check, compiled, custom_op, my_op, stablehlo_ops, twin, watching
+from support import (
+    assert_same,
+    check,
+    compiled,
+    custom_op,
+    hand_built,
+    my_op,
+    stablehlo_ops,
+    twin,
+    watching,
+)
 from torch import Tensor
-from torch._higher_order_ops import effects, map as map_rows, scan, while_loop
+from torch._higher_order_ops import effects, scan, while_loop
+from torch._higher_order_ops import map as map_rows
 from torch._prims import rng_prims
 
 from opaque_backend.backend import opaque_stablehlo
 from opaque_backend.errors import IslandError
+
+pytestmark = pytest.mark.semantics
 
 
 def test_every_argument_type_arrives_as_in_eager():
@@ -209,22 +222,6 @@ def test_flex_attention_is_an_island():
 
     programs = check(model, torch.randn(1, 2, 16, 8), torch.randn(16), islands=None)
     assert programs.ops == ["higher_order::flex_attention"]
-
-
-def hand_built(build, *examples):
-    """A graph as another tool would hand it over, with metadata and no tracing."""
-    graph, mode = torch.fx.Graph(), torch._subclasses.FakeTensorMode()
-
-    def node(target, args, value):
-        made = graph.call_function(target, args)
-        made.meta["val"] = torch.utils._pytree.tree_map_only(Tensor, mode.from_tensor, value)
-        return made
-
-    inputs = [graph.placeholder(f"x{at}") for at in range(len(examples))]
-    for placeholder, example in zip(inputs, examples, strict=True):
-        placeholder.meta["val"] = mode.from_tensor(example)
-    graph.output(build(node, *inputs))
-    return torch.fx.GraphModule({}, graph)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ import torch
 from support import assert_same, check, compiled, custom_op, my_op, significant_strides
 from torch import Tensor
 
+pytestmark = pytest.mark.semantics
+
 LAYOUTS = {
     "transposed": lambda: torch.randn(5, 4).t(),
     "sliced": lambda: torch.randn(8, 9)[::2, 1:6],

@@ -5,6 +5,8 @@ import torch
 from support import assert_same, check, compiled, custom_op, my_op, watching
 from torch import Tensor
 
+pytestmark = pytest.mark.semantics
+
 
 @custom_op(fake=lambda x, amount: None, mutates=["x"])
 def add_in_place(x: Tensor, amount: Tensor) -> None:

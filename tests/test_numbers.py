@@ -9,6 +9,8 @@ from support import assert_same, check, compiled, custom_op, my_op, python, stab
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+pytestmark = pytest.mark.semantics
+
 SPECIALS = [0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 2.5, -3.5, 49.0, 88.0, 100.0, -80.0, 1e30, -1e30]
 SPECIALS += [1e-5, math.inf, -math.inf, math.nan]
 UNARY = """abs neg exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan tanh sinh cosh asin acos atan
@@ -117,6 +119,7 @@ def test_attention_row_that_is_all_masked(lowerer):
     check(lambda q, mask: F.scaled_dot_product_attention(q, q, q, mask), q, mask, lowerer=lowerer)
 
 
+@pytest.mark.cpu_only
 def test_flush_to_zero_stays_inside_xla():
     printed = python(
         """

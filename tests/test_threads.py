@@ -14,6 +14,8 @@ import torch
 from support import assert_same, compiled, custom_op, my_op, python
 from torch import Tensor
 
+pytestmark = pytest.mark.semantics
+
 
 @pytest.mark.parametrize("size", [2, 400])
 @pytest.mark.parametrize("error", [KeyError("mine"), KeyboardInterrupt(), SystemExit(3)], ids=repr)
@@ -90,6 +92,7 @@ def test_islands_run_on_the_calling_thread_with_its_state():
 
 
 @pytest.mark.parametrize("size", [4, 300])
+@pytest.mark.cpu_only
 def test_many_threads_share_a_model_whose_island_calls_another(size):
     threads = 40
     inner = compiled(lambda x: my_op(x @ x) @ x / size)
@@ -108,6 +111,7 @@ def test_many_threads_share_a_model_whose_island_calls_another(size):
         assert_same(list(pool.map(run, [*inputs] * 2)), expected * 2, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.cpu_only
 def test_islands_of_many_threads_can_wait_for_each_other():
     threads, barriers = 40, []
 
@@ -125,6 +129,7 @@ def test_islands_of_many_threads_can_wait_for_each_other():
     assert [result[0].item() for result in results] == [4 * n + 2 for n in range(threads)]
 
 
+@pytest.mark.cpu_only
 def test_island_may_call_the_model_that_it_is_in():
     @custom_op()
     def countdown(x: Tensor) -> Tensor:
@@ -135,6 +140,7 @@ def test_island_may_call_the_model_that_it_is_in():
 
 
 @pytest.mark.slow
+@pytest.mark.cpu_only
 def test_dataloader_workers_forked_after_a_compile():
     printed = python(
         """
@@ -157,6 +163,7 @@ def test_dataloader_workers_forked_after_a_compile():
 
 
 @pytest.mark.slow
+@pytest.mark.cpu_only
 def test_no_global_setting_changes():
     printed = python(
         """

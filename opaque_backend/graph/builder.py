@@ -6,14 +6,15 @@ from typing import Any
 import torch
 
 from opaque_backend.graph.core import ELEMENTWISE, SPEC, Function, Instr, inverse, permuted
+from opaque_backend.graph.ir import Label
 
 
 class Builder:
     def __init__(self) -> None:
         self.body: list[Instr] = []
         # Where each instruction came from, for locations in the StableHLO.
-        self.labels: list[str] = []
-        self.label = ""
+        self.labels: list[Label] = []
+        self.label: Label = ("", "")
         self._positions: dict[Instr, int] = {}
         self._parameters = 0
 
@@ -43,7 +44,7 @@ class Builder:
             positions.append(self.add(instr._replace(operands=permuted(positions, instr.operands))))
         return [positions[output] for output in function.outputs]
 
-    def finish(self, outputs: Sequence[int]) -> tuple[Function, tuple[str, ...]]:
+    def finish(self, outputs: Sequence[int]) -> tuple[Function, tuple[Label, ...]]:
         """The function that computes `outputs`, and the label of each of its instructions."""
         live = set(outputs)
         for position in reversed(range(len(self.body))):

@@ -10,18 +10,18 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-from torch import fx
 
 from opaque_backend.graph.ir import Call, Graph, TensorType, Value, mapped
 
 aten: Any = torch.ops.aten
 
 _ORDER = (0, 2, 3, 1)
+_ALIASES = (aten.alias.default, aten.detach.default)
 _INDIFFERENT = {
     f"aten::{name}"
     for name in (
-        *("_native_batch_norm_legit_functional", "_native_batch_norm_legit_no_training"),
-        *("native_batch_norm_backward", "native_group_norm", "_to_copy", "clone", "cat"),
+        "_native_batch_norm_legit_no_training",
+        *("native_group_norm", "_to_copy", "clone", "cat"),
         *("max_pool2d_with_indices", "max_pool2d_with_indices_backward", "avg_pool2d"),
         *("avg_pool2d_backward", "constant_pad_nd", "mean", "sum", "hardtanh", "hardswish"),
         *("hardsigmoid", "leaky_relu", "hardtanh_backward", "threshold_backward"),
@@ -48,10 +48,12 @@ def channels_last(graph: Graph, kept: Collection[str]) -> Graph:
                 if image not in twins:
                     twins[image] = _twin_of(image)
                     calls.append(call.derive(aten.clone.default, [image], twins[image]))
-            # A weight's gradient follows the layout that ATen chose, whatever is declared here.
-            images = [value for value in call.results[:1] if _is_image(value)]
-            if call.name != "aten::convolution" and call.result[0] is None:
-                images = []
+            first = call.result if call.name == "aten::convolution" else call.result[0]
+            images = [first] if first else []
+        elif call.target in _ALIASES and call.args[0] in twins:
+            twins[call.result] = twins[call.args[0]]
+            calls.append(call)
+            continue
         elif _is_indifferent(call, kept) and any(value in twins for value in call.operands):
             images = list(filter(_is_image, call.results))
         else:
@@ -71,39 +73,3 @@ def _is_indifferent(call: Call, kept: Collection[str]) -> bool:
     if not (call.is_aten and call.is_op) or call.name in kept or call.is_random or call.mutates:
         return False
     return call.name in _INDIFFERENT or torch.Tag.pointwise in call.target.tags
-
-
-def save_images_channels_last(
-    forward: fx.GraphModule, backward: fx.GraphModule, first: int
-) -> None:
-    """Changes the layout of the images that a convolutional forward graph saves for its backward.
-
-    They are its outputs from `first` on, which no caller sees.
-    """
-    if not backward.graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
-        return
-    output = forward.graph.output_node()
-    results = list(output.args[0])  # type: ignore[arg-type]
-    received = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
-    start = next(node for node in backward.graph.nodes if node.op != "placeholder")
-    for at, saved in enumerate(results[first:], first):
-        image = saved.meta.get("val") if isinstance(saved, fx.Node) else None
-        if not isinstance(image, torch.Tensor) or image.dim() != 4 or saved.name not in received:
-            continue
-        static = all(isinstance(size, int) for size in image.shape)
-        if (
-            saved.op != "call_function"
-            or image._is_view()
-            or not (static and image.is_contiguous())
-        ):
-            continue
-        placeholder = received[saved.name]
-        with forward.graph.inserting_before(output), backward.graph.inserting_before(start):
-            results[at] = forward.graph.call_function(aten.clone.default, (saved,))
-            restored = backward.graph.call_function(aten.clone.default, (placeholder,))
-        placeholder.replace_all_uses_with(restored, lambda user: user is not restored)  # noqa: B023
-        restored.meta["val"] = image
-        with image.fake_mode:  # type: ignore[attr-defined]
-            twin = image.clone(memory_format=torch.channels_last)
-        results[at].meta["val"] = placeholder.meta["val"] = twin
-    output.args = (tuple(results),)

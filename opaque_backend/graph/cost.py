@@ -3,6 +3,7 @@
 import math
 
 from opaque_backend.graph.core import Function, Instr
+from opaque_backend.graph.plan import Region
 
 
 def flops(function: Function) -> int:
@@ -18,8 +19,7 @@ def _terms(function: Function, instr: Instr) -> int:
     return 0
 
 
-def core_seconds(function: Function) -> float:
+def core_seconds(region: Region) -> float:
     """At 100 GFLOP/s, and 10 GB/s for what it reads and returns."""
-    ends = [*function.parameters, *(function.body[output] for output in function.outputs)]
-    moved = sum(math.prod(instr.shape) * instr.dtype.itemsize for instr in ends)
-    return flops(function) / 1e11 + moved / 1e10
+    moved = sum(value.tensor.nbytes for value in region.operands + region.results)
+    return (flops(region.function) if region.function else 0) / 1e11 + moved / 1e10

@@ -72,9 +72,9 @@ def _subscripts(term: str, rank: int) -> list[Any]:
     return [*before, *(range(len(before) + len(after) - rank, 0) if dots else ()), *after]
 
 
-def einsum(*args: Any) -> torch.Tensor:
+def einsum(*args: Any, plain: Any = torch.einsum) -> torch.Tensor:
     """`torch.einsum`, through one op where the equation is a plain product of two tensors."""
-    expected = torch.einsum(*args)
+    expected: torch.Tensor = plain(*args)
     equation, *operands = args
     operands = list(operands[0]) if isinstance(operands[0], list | tuple) else operands
     if not isinstance(equation, str) or len(operands) != 2:
@@ -88,7 +88,7 @@ def einsum(*args: Any) -> torch.Tensor:
         output = "..." + "".join(sorted(x for x in terms if x.isalpha() and terms.count(x) == 1))
     result = _subscripts(output, expected.dim())
     shared = [label for label in left if label in right]
-    plain = (
+    is_product = (
         all(len(set(side)) == len(side) for side in (left, right))
         and all(label in shared or label in result for label in left + right)
         and any(label not in result for label in shared)
@@ -97,7 +97,7 @@ def einsum(*args: Any) -> torch.Tensor:
             for label in shared
         )
     )
-    if not plain:
+    if not is_product:
         return expected
     order = expected.dim_order()
     product = _product(a, left, b, right, result)

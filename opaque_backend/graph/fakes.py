@@ -3,6 +3,7 @@
 import itertools
 import math
 import operator
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -34,8 +35,14 @@ class _Run(NamedTuple):
     shapes: list[tuple[int, ...]]
 
 
+def _runs_while_tracing(op: Any) -> bool:
+    """C++ registered for every device at once. Torch runs it on fake tensors, fixing their sizes."""
+    pattern = r"^CompositeImplicitAutograd\[alias\]: registered at .*\.c(c|pp|xx):"
+    return bool(re.search(pattern, private._dispatch_dump(op.name()), re.MULTILINE))
+
+
 def lacks_fake(op: Any) -> bool:
-    return not private.has_fake_kernel(op)
+    return not private.has_fake_kernel(op) or _runs_while_tracing(op)
 
 
 def fake_stub(op: Any) -> str:
@@ -47,7 +54,8 @@ def fake_stub(op: Any) -> str:
     first = next((arg.name for arg in arguments if str(arg.type) == "Tensor"), None)
     like = f"torch.empty_like({first})" if first else "torch.empty(...)"
     results = [f"[{like}]" if "List" in str(r.type) else like for r in op._schema.returns]
-    return (
+    first_step = "# First register the C++ kernel under TORCH_LIBRARY_IMPL(..., CPU, m) alone.\n"
+    return first_step * _runs_while_tracing(op) + (
         f'@torch.library.register_fake("{op.name()}")\n'
         f"def _({', '.join(names)}):\n"
         f"    return {', '.join(results) or None}  # the shape and dtype of each result"

@@ -22,7 +22,7 @@ def split_constant_part(graph: Graph, frozen: Collection[int]) -> tuple[Graph, G
     early: list[Call] = []
     late: list[Call] = []
     for call in graph.calls:
-        foldable = _is_pure(call) and call.operands and constant.issuperset(call.operands)
+        foldable = call.is_pure and call.operands and constant.issuperset(call.operands)
         if foldable and (call.is_view or not (exposed.intersection(call.results) or _grows(call))):
             constant.update(call.results)
             early.append(call)
@@ -33,10 +33,6 @@ def split_constant_part(graph: Graph, frozen: Collection[int]) -> tuple[Graph, G
     folded = {value for call in early if not call.is_view for value in call.results}
     needed = [value for call in rest.calls for value in call.operands if value in folded]
     return Graph(weights, early, list(dict.fromkeys(needed)), graph.constants), rest
-
-
-def _is_pure(call: Call) -> bool:
-    return call.is_aten and not (call.effectful or call.mutates or call.is_random)
 
 
 def _grows(call: Call) -> bool:

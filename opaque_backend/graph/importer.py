@@ -25,8 +25,10 @@ _LIBRARY_FOLDERS = tuple(
 _UNDESCRIBED = object()
 
 
-def import_graph(module: fx.GraphModule, inline_ops: frozenset[str] = frozenset()) -> Graph:
-    sizes = SizeTable()
+def import_graph(
+    module: fx.GraphModule, inline_ops: frozenset[str] = frozenset(), sizes: SizeTable | None = None
+) -> Graph:
+    sizes = sizes or SizeTable()
     examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
     symbols = _name_symbols(examples, sizes)
     graph = _Importer(sizes, inline_ops).read(module)
@@ -47,8 +49,8 @@ def _name_symbols(examples: Sequence[Any], sizes: SizeTable) -> list[Symbol]:
     symbols: list[Symbol] = []
     for size, *place in sorted(symbolic, key=lambda entry: not entry[0].node.expr.is_Symbol):
         if sizes.size(size) is None:
-            symbols.append(Symbol(f"s{len(symbols)}", *place))
-            sizes.name(size, symbols[-1].name)
+            name = f"s{len(symbols)}"
+            symbols.append(Symbol(name, *place, *sizes.name(size, name)))
     return symbols
 
 
@@ -123,7 +125,9 @@ class _Importer:
 
     def _known(self, example: Any, otherwise: Any) -> Any:
         """A size that the inputs determine needs no value and no call."""
-        size = self._sizes.size(example) if isinstance(example, torch.SymInt) else None
+        size = (
+            self._sizes.size(example) if isinstance(example, torch.SymInt | torch.SymBool) else None
+        )
         if isinstance(size, Expr):
             self._examples[size] = example  # type: ignore[index]
         return otherwise if size is None else size
@@ -139,7 +143,7 @@ class _Importer:
         call = Call(_name(target), target, args, kwargs, result, at["source"], at["module"])
         if target is torch.ops.higher_order.with_effects:
             return self._without_token(call)
-        self._append(call, example)
+        self._append(call)
         return call.result
 
     def _without_token(self, wrapped: Call) -> Any:
@@ -149,16 +153,22 @@ class _Importer:
         result = results[0] if len(results) == 1 else tuple(results)
         origin = wrapped.source, wrapped.module
         call = Call(_name(target), target, tuple(args), wrapped.kwargs, result, *origin, True)
-        self._append(call, None)
+        self._append(call)
         return token, *results
 
-    def _append(self, call: Call, example: Any) -> None:
+    def _append(self, call: Call) -> None:
         if call.name in self._inline_ops and call.is_op:
             call.result = self._inline(call)
         elif opaque.is_wrapper(call):
             self._calls.append(opaque.unwrapped(call))
         elif mutating.is_wrapper(call):
             self._calls.extend(mutating.unwrapped(call))
+        elif call.name == "_c10d_functional::wait_tensor":
+            # The island of a collective has already waited, so that its result can be copied.
+            call.result = call.args[0]
+        elif call.is_op and not call.is_aten:
+            call.effectful |= call.is_collective
+            self._calls.append(call.with_all_arguments())
         else:
             on_scalars = not any(v.type for v in call.results) and not call.is_op
             call.glue = on_scalars and not isinstance(call.target, private.HigherOrderOperator)

@@ -21,6 +21,9 @@ CARRIED_DTYPES = COMPUTED_DTYPES | {torch.complex64, torch.complex128}
 # Their results share their operand's storage, though their schemas do not say so.
 _UNDECLARED_VIEWS = {"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes"}
 
+# A module path and a source line.
+Label = tuple[str, str]
+
 
 @dataclasses.dataclass(frozen=True)
 class TensorType:
@@ -123,8 +126,8 @@ class Call:
         return list(leaves(self.result, Value))
 
     @property
-    def label(self) -> str:
-        return " ".join(filter(None, (self.module, self.source)))
+    def label(self) -> Label:
+        return self.module, self.source
 
     @property
     def is_op(self) -> bool:
@@ -134,6 +137,10 @@ class Call:
     def is_aten(self) -> bool:
         """One of torch's own ops, which keeps no operand and returns what it declares."""
         return self.name.startswith(("aten::", "prims::"))
+
+    @property
+    def is_collective(self) -> bool:
+        return self.name.startswith("_c10d_functional::")
 
     @property
     def is_view(self) -> bool:
@@ -147,16 +154,31 @@ class Call:
 
     @property
     def is_random(self) -> bool:
-        return self.is_op and torch.Tag.nondeterministic_seeded in self.target.tags
+        tagged = self.is_op and torch.Tag.nondeterministic_seeded in self.target.tags
+        # Attention and dropout have the tag even where they do not drop.
+        given = self.named_args() if tagged else {}
+        return tagged and bool(given.get("dropout_p", True)) and given.get("train") is not False
 
     @property
     def mutates(self) -> bool:
-        return self.is_op and bool(self.target._schema.is_mutable)
+        return bool(getattr(getattr(self.target, "_schema", None), "is_mutable", False))
+
+    @property
+    def is_pure(self) -> bool:
+        """An ATen call whose only effect is its result, which its operands decide."""
+        return self.is_aten and not (self.mutates or self.effectful or self.is_random)
 
     def derive(self, target: Any, args: Sequence[Any], result: Any, **fields: Any) -> "Call":
         """A call of another op that stems from the same line of the user's code."""
         fields = {"kwargs": {}, "source": self.source, "module": self.module} | fields
         return Call(target._schema.name, target, tuple(args), result=result, **fields)
+
+    def with_all_arguments(self) -> "Call":
+        """An op's call with its defaults spelled out, so that a callback needs none of its own."""
+        schema, given = self.target._schema.arguments, self.named_args()
+        args = tuple(given[arg.name] for arg in schema if not arg.kwarg_only)
+        kwargs = {arg.name: given[arg.name] for arg in schema if arg.kwarg_only}
+        return dataclasses.replace(self, args=args, kwargs=kwargs)
 
     def named_args(self) -> dict[str, Any]:
         """An op's arguments by name, with the defaults filled in."""
@@ -173,10 +195,15 @@ class Symbol:
     input: int
     part: str
     dim: int = 0
+    # What is found there is `scale * symbol + offset`.
+    scale: int = 1
+    offset: int = 0
 
     def read(self, inputs: Sequence[Any]) -> int:
         given = inputs[self.input]
-        return int(given if self.part == "value" else getattr(given, self.part)(self.dim))
+        if self.part != "value":
+            given = (given.shape if self.part == "size" else given.stride())[self.dim]
+        return (int(given) - self.offset) // self.scale
 
 
 @dataclasses.dataclass(eq=False)
@@ -218,16 +245,24 @@ def mapped(tree: Any, function: Callable[[Any], Any], kind: Any = object) -> Any
 
 def bind_sizes(graph: Graph, symbols: Mapping[str, int]) -> Graph:
     """A copy of a symbolic graph for one set of sizes."""
+    bound = rebuilt(graph, lambda type: type.bound(symbols), lambda size: evaluate(size, symbols))
+    return dataclasses.replace(bound, symbols=[])
+
+
+def rebuilt(
+    graph: Graph, retype: Callable[[TensorType], TensorType], resize: Callable[[Expr], Any]
+) -> Graph:
+    """A copy with new values. Arithmetic on sizes that have become numbers is done now."""
     copies: dict[Value, Any] = {}
 
     def bind(leaf: Any) -> Any:
         if isinstance(leaf, Expr):
-            return evaluate(leaf, symbols)
+            return resize(leaf)
         if isinstance(leaf, Graph):
-            return bind_sizes(leaf, symbols)
+            return rebuilt(leaf, retype, resize)
         if isinstance(leaf, Value):
             if leaf not in copies:
-                copies[leaf] = Value(leaf.type and leaf.type.bound(symbols))
+                copies[leaf] = Value(leaf.type and retype(leaf.type))
             return copies[leaf]
         return leaf
 
@@ -235,12 +270,22 @@ def bind_sizes(graph: Graph, symbols: Mapping[str, int]) -> Graph:
     for call in graph.calls:
         args, kwargs, result = mapped((call.args, call.kwargs, call.result), bind)
         bound = dataclasses.replace(call, args=args, kwargs=kwargs, result=result)
-        if bound.is_size_arithmetic and not bound.operands:
+        if bound.is_size_arithmetic and not any(leaves((args, kwargs), Value | Expr)):
             copies[call.result] = call.target(*args, **kwargs)
         else:
             calls.append(bound)
     constants = {bind(value): constant for value, constant in graph.constants.items()}
-    return Graph(mapped(graph.inputs, bind), calls, mapped(graph.outputs, bind), constants)
+    return Graph(
+        mapped(graph.inputs, bind), calls, mapped(graph.outputs, bind), constants, graph.symbols
+    )
+
+
+def nested_calls(graph: Graph) -> Iterator[Call]:
+    """The graph's calls, and those of the graphs that they take."""
+    for call in graph.calls:
+        yield call
+        for body in leaves(call.args, Graph):
+            yield from nested_calls(body)
 
 
 def view_roots(calls: Sequence[Call]) -> dict[Value, Value]:
@@ -257,8 +302,7 @@ def without_dead_calls(graph: Graph) -> Graph:
     live = set(leaves(graph.outputs, Value))
     calls = []
     for call in reversed(graph.calls):
-        pure = call.is_aten and not (call.mutates or call.effectful or call.is_random)
-        if not pure or not call.results or live.intersection(call.results):
+        if not call.is_pure or not call.results or live.intersection(call.results):
             live.update(call.operands)
             calls.append(call)
     return graph.with_calls(calls[::-1])

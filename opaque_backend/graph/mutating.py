@@ -1,6 +1,5 @@
 """Turns torch's functional wrapper of a mutating op back into copies, views and the op."""
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -54,9 +53,5 @@ def unwrapped(wrapper: Call) -> list[Call]:
         kwargs |= mapped(views, lambda info: info and view(info))
     else:
         kwargs |= dict(zip(names, written, strict=True))
-    schema = op._schema.arguments
-    named = wrapper.derive(op, (), returned[0] if split == 1 else tuple(returned), kwargs=kwargs)
-    given = named.named_args()
-    args = tuple(given[arg.name] for arg in schema if not arg.kwarg_only)
-    keywords = {arg.name: given[arg.name] for arg in schema if arg.kwarg_only}
-    return [*calls, dataclasses.replace(named, args=args, kwargs=keywords)]
+    result = returned[0] if split == 1 else tuple(returned)
+    return [*calls, wrapper.derive(op, (), result, kwargs=kwargs).with_all_arguments()]

@@ -87,9 +87,8 @@ class Normaliser:
             return DATA_DEPENDENT if call.glue else PYTHON_FUNCTION
         if call.effectful or call.mutates:
             return "has side effects"
-        if call.is_random and _draws(call):
-            if not may_draw or call.kwargs.get("generator") is not None:
-                return TORCH_GENERATOR
+        if call.is_random and (not may_draw or call.kwargs.get("generator") is not None):
+            return TORCH_GENERATOR
         if any(type is None or None in type.shape for type in types):
             return DATA_DEPENDENT
         sizes = [*leaves((call.args, call.kwargs), Expr), *(s for t in types if t for s in t.shape)]
@@ -113,7 +112,7 @@ class Normaliser:
             return Array(position, tuple(map(sized, type.shape)), type.dtype)
 
         arrays = {value: parameter(value.tensor) for value in call.operands}
-        draws = call.is_random and _draws(call)
+        draws = call.is_random
         if draws:
             trace.random_key = parameter(TensorType.dense((), torch.int64))
         args, kwargs = mapped((call.args, call.kwargs), arrays.__getitem__, Value)
@@ -146,11 +145,6 @@ class Normaliser:
 
 def _same_size(left: Any, right: Any) -> bool:
     return bool(statically_known_true(left == right))
-
-
-def _draws(call: Call) -> bool:
-    """Attention is tagged as random even without dropout."""
-    return bool(call.named_args().get("dropout_p", True))
 
 
 @contextlib.contextmanager

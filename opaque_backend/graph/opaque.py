@@ -5,6 +5,7 @@ its call site. The importer turns that op back into a call of the function.
 """
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import inspect
@@ -29,8 +30,10 @@ _keys = itertools.count()
 # A decorated function owns its Definition, and a Definition its sites.
 _known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _latest = threading.local()
-# The newest definition of each name, which is how a loaded Program finds its functions.
-DEFINITIONS: weakref.WeakValueDictionary[str, "Definition"] = weakref.WeakValueDictionary()
+# The newest function of each name, which is how a loaded Program finds them.
+FUNCTIONS: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+# Where set, it is told a function's name before the function runs outside a program.
+RUNS_FOR_REAL: contextvars.ContextVar[Any] = contextvars.ContextVar("runs", default=None)
 
 
 def function_name(function: Any) -> str:
@@ -49,7 +52,10 @@ class Definition:
     key: int = dataclasses.field(default_factory=_keys.__next__)
 
     def __post_init__(self) -> None:
-        _known[self.key] = DEFINITIONS[self.name] = self
+        _known[self.key] = self
+        # Builtins such as NumPy's ufuncs take no weak reference.
+        with contextlib.suppress(TypeError):
+            FUNCTIONS[self.name] = self.function
 
     @functools.cached_property
     def gradient(self) -> "Definition":
@@ -166,6 +172,8 @@ def _traced(definition: Definition, arguments: Any, tensors: Sequence[Any]) -> t
 
 
 def _eager(definition: Definition, arguments: Any, tensors: Sequence[Any]) -> tuple[Any, Any]:
+    if warn := RUNS_FOR_REAL.get():
+        warn(definition.name)
     args, kwargs = decode(arguments, tensors)
     results: list[Any] = []
     result = encode(definition.function(*args, **kwargs))

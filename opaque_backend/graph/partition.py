@@ -10,7 +10,8 @@ A view is taken late, on whichever side reads it, so islands and callers see eag
 
 import collections
 import dataclasses
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection, Container
+from typing import Any
 
 import torch
 
@@ -18,7 +19,7 @@ from opaque_backend.errors import CompileError, at
 from opaque_backend.graph import normalise
 from opaque_backend.graph.control import ControlFlow, control_flow
 from opaque_backend.graph.inplace import is_write_back, same_tensor
-from opaque_backend.graph.ir import Call, Graph, TensorType, Value, leaves, view_roots
+from opaque_backend.graph.ir import Call, Graph, TensorType, Value, leaves, rebuilt, view_roots
 from opaque_backend.graph.normalise import Decomposition, Normaliser
 from opaque_backend.graph.plan import Block, Control, Island, Plan, Region, can_carry
 from opaque_backend.graph.regions import OpenRegion
@@ -40,13 +41,20 @@ class Policy:
     options: Options
     # The route that a call could take besides the ordinary one: "native", "ffi" or none.
     direct_route: Callable[[Call], str] = lambda call: ""
-    ordinary_route: str = "python"
     user_lowered: Container[str] = frozenset()
     portable: bool = False
     normaliser: Normaliser = dataclasses.field(default_factory=Normaliser)
+    # The dtypes that the device does not have.
+    lacking: Collection[torch.dtype] = frozenset()
+
+    @property
+    def ordinary_route(self) -> str:
+        return "python" if self.options.shares_memory else "host"
 
 
 def partition(graph: Graph, policy: Policy) -> Plan:
+    if policy.lacking:
+        graph = _kept_on_host(graph, policy.lacking)
     block, epilogue = Block([], [], []), Island("epilogue")
     plan = Plan(
         graph.inputs, {}, graph.symbols, None, block, epilogue, graph.outputs, policy.portable
@@ -54,6 +62,13 @@ def partition(graph: Graph, policy: Policy) -> Plan:
     _Splitter(graph, policy, plan, block).split()
     block.inputs = list(dict.fromkeys(block.inputs))
     return plan
+
+
+def _kept_on_host(graph: Graph, dtypes: Collection[torch.dtype]) -> Graph:
+    def retyped(type: TensorType) -> TensorType:
+        return dataclasses.replace(type, plain=False) if type.dtype in dtypes else type
+
+    return rebuilt(graph, retyped, lambda size: size)
 
 
 class _Splitter:
@@ -121,7 +136,13 @@ class _Splitter:
             return FORCED
         # A loop's body would repeat its draws on each turn.
         may_draw = self._policy.options.rng == "xla" and not self._nested
-        return call.placed or self._policy.normaliser.decompose(call, may_draw)
+        verdict = call.placed or self._policy.normaliser.decompose(call, may_draw)
+        if self._policy.lacking:
+            types: list[Any] = [value.type for value in call.operands + call.results if value.type]
+            types += verdict.function.body if isinstance(verdict, Decomposition) else ()
+            if call.is_aten and any(type.dtype in self._policy.lacking for type in types):
+                return f"{normalise.NO_LOWERING}: the device lacks 64-bit floats"
+        return verdict
 
     def _root(self, value: Value) -> Value:
         return self._roots.get(value, value)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from opaque_backend.graph.core import Function, permuted
-from opaque_backend.graph.ir import CARRIED_DTYPES, Call, Symbol, TensorType, Value
+from opaque_backend.graph.ir import CARRIED_DTYPES, Call, Label, Symbol, TensorType, Value, leaves
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,13 @@ class Region:
     calls: list[Call] = dataclasses.field(default_factory=list)
     # None where the user registered a lowering for the region's one call.
     function: Function | None = None
-    labels: tuple[str, ...] = ()
+    labels: tuple[Label, ...] = ()
+    # The lowered function. A region that has one needs nothing else to run.
+    artifact: bytes | None = None
+
+    @property
+    def is_user_lowered(self) -> bool:
+        return self.function is None and self.artifact is None
 
 
 @dataclasses.dataclass(eq=False)
@@ -46,6 +52,14 @@ class Island:
     results: list[Value] = dataclasses.field(default_factory=list)
     # Whether it reads XLA's buffers where they lie, rather than copies that torch owns.
     borrows: bool = False
+
+    @property
+    def self_contained(self) -> bool:
+        """Whether all that it takes and makes passes through XLA."""
+        made = {value for call in self.calls for value in call.results}
+        taken = {value for call in self.calls for value in call.operands} - made
+        results = {value for call in self.reported_calls for value in call.results}
+        return taken <= set(self.operands) and results <= set(self.results)
 
     @property
     def reported_calls(self) -> list[Call]:
@@ -105,6 +119,11 @@ class Plan:
     @property
     def checks(self) -> list[Check]:
         return [check for region in self.regions for check in region.checks]
+
+    @property
+    def self_contained(self) -> bool:
+        in_xla = set(leaves(self.outputs, Value)) <= set(self.block.outputs)
+        return in_xla and all(island.self_contained for island in self.islands)
 
     def order(self, value: Value) -> tuple[int, ...]:
         return held_order(value.tensor, self.portable)

@@ -55,8 +55,17 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "CeilToInt": math.ceil,
     "FloorToInt": math.floor,
     "TruncToInt": math.trunc,
+    "Equality": operator.eq,
+    "Unequality": operator.ne,
+    "LessThan": operator.le,
+    "StrictLessThan": operator.lt,
+    "GreaterThan": operator.ge,
+    "StrictGreaterThan": operator.gt,
+    "And": _folding(operator.and_),
+    "Or": _folding(operator.or_),
 }
 _INFIX = {"Add": "+", "Mul": "*", "FloorDiv": "//", "CleanDiv": "//", "Mod": "%", "PythonMod": "%"}
+_INFIX |= {"Equality": "==", "Unequality": "!=", "LessThan": "<=", "GreaterThan": ">="}
 
 
 def evaluate(
@@ -75,23 +84,39 @@ class SizeTable:
 
     def __init__(self) -> None:
         self._known: dict[Any, Any] = {}
+        self._shape_env: Any = None
 
-    def name(self, size: torch.SymInt, name: str) -> None:
-        self._known[size.node.expr] = symbol(name)
+    def name(self, size: torch.SymInt, name: str) -> tuple[int, int]:
+        """Names `size`, or `s` if it is `scale * s + offset`. Returns that scale and offset."""
+        self._shape_env = size.node.shape_env
+        offset, term = size.node.expr.as_coeff_Add()
+        scale, inner = term.as_coeff_Mul()
+        if not (inner.is_Symbol and scale.is_Integer and offset.is_Integer):
+            inner, scale, offset = size.node.expr, 1, 0
+        self._known[inner] = symbol(name)
+        return int(scale), int(offset)
 
-    def size(self, size: int | torch.SymInt) -> Size:
-        return size if isinstance(size, int) else self._translate(size.node.expr)
+    def size(self, size: int | torch.SymInt | torch.SymBool) -> Size:
+        return size if isinstance(size, int) else self.translate(size.node.expr)
 
-    def _translate(self, expr: Any) -> Any:
+    def assumptions(self) -> list[Expr]:
+        """What tracing took to hold of the named sizes."""
+        guards = self._shape_env.guards if self._shape_env else []
+        found = (self.translate(self._shape_env.replace(guard.expr)) for guard in guards)
+        return [condition for condition in found if isinstance(condition, Expr)]
+
+    def translate(self, expr: Any) -> Any:
         if expr in self._known:
             return self._known[expr]
         if expr.is_Integer:
             return int(expr)
+        if expr.is_Boolean and expr.is_Atom:
+            return bool(expr)
         if expr.is_Float:
             return float(expr)
         if type(expr).__name__ not in OPERATIONS:
             return None
-        args = tuple(self._translate(arg) for arg in expr.args)
+        args = tuple(self.translate(arg) for arg in expr.args)
         if None in args:
             return None
         translated = self._known[expr] = Expr(type(expr).__name__, args)

@@ -1,16 +1,25 @@
-"""Calls a StableHLO artifact from JAX, by merging it into the module being built."""
+"""StableHLO portable artifacts: tidying, reading and specialising them, and calling one from JAX."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.extend.mlir import deserialize_portable_artifact
+from jax.extend.mlir import (
+    deserialize_portable_artifact,
+    refine_polymorphic_shapes,
+    serialize_portable_artifact,
+)
 from jax.interpreters import mlir
 from jaxlib.mlir import ir, passmanager
-from jaxlib.mlir.dialects import func
+from jaxlib.mlir.dialects import func, stablehlo
 
 from opaque_backend.errors import CompileError
+from opaque_backend.lowering.locations import is_scoped, readable
+
+# Old enough for other compilers to read, and new enough for all that the lowerers emit.
+STABLEHLO_VERSION = "1.10.0"
+_LEAVE_THE_PROGRAM = {f"stablehlo.{name}" for name in ("send", "recv", "infeed", "outfeed")}
 
 
 def multiple_results(name: str) -> Primitive:
@@ -24,9 +33,12 @@ def multiple_results(name: str) -> Primitive:
 _region = multiple_results("opaque_region")
 
 
-def call_artifact(artifact: bytes, results: Sequence[Any], *arguments: Any) -> list[Any]:
+def call_artifact(
+    artifact: bytes, results: Sequence[Any], *arguments: Any, precision: str = ""
+) -> list[Any]:
+    """With `precision`, every matrix product gets it."""
     avals = tuple(jax.core.ShapedArray(result.shape, result.dtype) for result in results)
-    return list(_region.bind(*arguments, artifact=artifact, results=avals))
+    return list(_region.bind(*arguments, artifact=artifact, results=avals, precision=precision))
 
 
 def operations(root: Any) -> list[Any]:
@@ -63,6 +75,7 @@ def flatten(module: Any) -> None:
 
 
 def _inline(call: Any, callee: Any) -> None:
+    inherits = is_scoped(call.location)
     copy = callee.operation.clone(ip=False)
     (block,) = copy.regions[0].blocks
     for parameter, argument in zip(block.arguments, call.operands, strict=True):
@@ -70,15 +83,95 @@ def _inline(call: Any, callee: Any) -> None:
     *body, ending = block.operations
     for op in body:
         op.move_before(call)
+        if inherits:
+            op.location = call.location
     for result, returned in zip(call.results, ending.operands, strict=True):
         result.replace_all_uses_with(returned)
     call.erase()
     copy.erase()
 
 
-def _merge(ctx: Any, *operands: Any, artifact: bytes, results: Any) -> Any:
+def _parsed(artifact: bytes) -> Any:
+    return deserialize_portable_artifact(artifact, mlir.make_ir_context())
+
+
+def _serialised(module: Any) -> bytes:
+    return bytes(serialize_portable_artifact(module, STABLEHLO_VERSION))
+
+
+def as_text(artifact: bytes) -> str:
+    return str(_parsed(artifact).operation.get_asm(enable_debug_info=True, use_local_scope=True))
+
+
+def tidied(artifact: bytes) -> bytes:
+    """An export of JAX's as one flat function, with the user's locations and nothing of JAX's."""
+    module = _parsed(artifact)
+    flatten(module)
+    with module.context, ir.Location.unknown() as nowhere:
+        for op in operations(module):
+            if _target(op) == "shape_assertion":
+                op.erase()
+                continue
+            op.location = readable(op.location)
+            for block in (block for region in op.regions for block in region):
+                for argument in block.arguments:
+                    argument.set_location(nowhere)
+        passmanager.PassManager.parse("builtin.module(cse)").run(module.operation)
+    return _serialised(module)
+
+
+def _target(op: Any) -> str:
+    if op.name in _LEAVE_THE_PROGRAM:
+        return str(op.name)
+    return op.attributes["call_target_name"].value if op.name == "stablehlo.custom_call" else ""
+
+
+def outside_calls(artifact: bytes) -> set[str]:
+    """The targets of its custom calls, and any op that talks to the host."""
+    module = _parsed(artifact)
+    return set(map(_target, operations(module))) - {""}
+
+
+def with_static_shapes(artifact: bytes, shapes: Sequence[Any], sizes: Sequence[int]) -> bytes:
+    """For operands of `shapes`. The last operand, which only carries `sizes`, is dropped."""
+    module = _parsed(artifact)
+    with module.context, ir.Location.unknown():
+        main = ir.SymbolTable(module.operation)["main"]
+        block = main.entry_block
+        with ir.InsertionPoint.at_block_begin(block):
+            for argument, shape in zip(block.arguments, [*shapes, sizes], strict=True):
+                dynamic = argument.type
+                static = ir.RankedTensorType.get(shape, dynamic.element_type)
+                argument.set_type(static)
+                loosened = stablehlo.ConvertOp(dynamic, argument)
+                argument.replace_all_uses_except(loosened.result, loosened.operation)
+        _retype(main)
+    refined = refine_polymorphic_shapes(mlir.module_to_bytecode(module), False, True, False)
+    with mlir.make_ir_context(), ir.Location.unknown():
+        module = ir.Module.parse(refined)
+        main = ir.SymbolTable(module.operation)["main"]
+        passmanager.PassManager.parse("builtin.module(cse)").run(module.operation)
+        main.entry_block.erase_argument(len(shapes))
+        _retype(main)
+    return _serialised(module)
+
+
+def _retype(function: Any) -> None:
+    inputs = [argument.type for argument in function.entry_block.arguments]
+    function.attributes["function_type"] = ir.TypeAttr.get(
+        ir.FunctionType.get(inputs, function.type.results)
+    )
+    if "arg_attrs" in function.attributes:
+        del function.attributes["arg_attrs"]
+
+
+def _merge(ctx: Any, *operands: Any, artifact: bytes, results: Any, precision: str) -> Any:
     context = ctx.module_context
     module = deserialize_portable_artifact(artifact, context.context)
+    for op in operations(module) if precision else ():
+        if op.name == "stablehlo.dot_general":
+            both = [stablehlo.PrecisionAttr.get(precision.upper())] * 2
+            op.attributes["precision_config"] = ir.ArrayAttr.get(both)
     signature = ir.SymbolTable(module.operation)["main"].type
     expected = [ir.RankedTensorType.get(r.shape, mlir.dtype_to_ir_type(r.dtype)) for r in results]
     wanted = ir.FunctionType.get([operand.type for operand in operands], expected)

@@ -18,6 +18,7 @@ from opaque_backend.graph.plan import Plan, Region
 from opaque_backend.lowering import with_jax
 from opaque_backend.lowering.artifacts import call_artifact
 from opaque_backend.lowering.dtypes import JAX_DTYPES
+from opaque_backend.lowering.locations import pieces, scope
 from opaque_backend.lowering.worker_client import lower_in_worker
 
 Traceable = Callable[..., list[Any]]
@@ -49,23 +50,44 @@ def lower_regions(
     lowerer: str,
     user_lowerings: Mapping[str, Callable[..., Any]],
     symbols: Mapping[str, Any] | None = None,
+    located: bool = False,
 ) -> dict[Region, Traceable]:
-    functions = [region.function for region in plan.regions if region.function]
-    functions = [function for function in dict.fromkeys(functions) if function.outputs]
-    artifacts = {}
+    """With `located`, each op is traced under the scope of its label."""
+    symbols = symbols or {}
+    cut = {
+        region: list(pieces(region.function, region.labels if located else None))
+        for region in plan.regions
+        if region.function and region.artifact is None
+    }
+    functions = list(dict.fromkeys(piece.function for parts in cut.values() for piece in parts))
+    lowered: dict[Function, Traceable]
     if lowerer == "torch_xla" and functions:
-        answers = lower_in_worker(list(map(_with_a_parameter, functions)))
-        artifacts = dict(zip(functions, answers, strict=True))
+        answers = zip(
+            functions, lower_in_worker(list(map(_with_a_parameter, functions))), strict=True
+        )
+        lowered = {f: functools.partial(_call_lowered, f, artifact) for f, artifact in answers}
+    else:
+        lowered = {f: functools.partial(with_jax.trace, f, symbols) for f in functions}
 
-    def traceable(region: Region) -> Traceable:
+    def run(region: Region, *arguments: Any) -> list[Any]:
+        if region.artifact is not None:
+            types = [(plan.held_shape(v), JAX_DTYPES[v.tensor.dtype]) for v in region.results]
+            types += [((), np.dtype(bool))] * len(region.checks)
+            return call_artifact(
+                region.artifact, [jax.ShapeDtypeStruct(*t) for t in types], *arguments
+            )
         if region.function is None:
-            body = user_lowerings[region.calls[0].name]
-            return functools.partial(trace_user_lowering, plan, region, body, symbols or {})
-        if region.function in artifacts:
-            return functools.partial(_call_lowered, region.function, artifacts[region.function])
-        return functools.partial(with_jax.trace, region.function, region.labels, symbols or {})
+            with scope(region.calls[0].label if located else None):
+                body = user_lowerings[region.calls[0].name]
+                return trace_user_lowering(plan, region, body, symbols, *arguments)
+        values = dict(enumerate(arguments))
+        for function, label, reads, writes in cut[region]:
+            with scope(label):
+                results = lowered[function](*(values[at] for at in reads))
+            values.update(zip(writes, results, strict=True))
+        return [values[at] for at in region.function.outputs]
 
-    return {region: traceable(region) for region in plan.regions}
+    return {region: functools.partial(run, region) for region in plan.regions}
 
 
 def _with_a_parameter(function: Function) -> Function:
@@ -80,7 +102,10 @@ def _with_a_parameter(function: Function) -> Function:
 def _call_lowered(function: Function, artifact: bytes, *arguments: Any) -> list[Any]:
     outputs = (function.body[at] for at in function.outputs)
     results = [jax.ShapeDtypeStruct(instr.shape, JAX_DTYPES[instr.dtype]) for instr in outputs]
-    return call_artifact(artifact, results, *(arguments or [np.float32(0)]))
+    # torch-xla's einsum takes no precision, so its products get the highest that any asked for.
+    asked = {instr.attrs[-1] for instr in function.body if instr.op == "dot"}
+    precision = next((level for level in ("highest", "high") if level in asked), "")
+    return call_artifact(artifact, results, *(arguments or [np.float32(0)]), precision=precision)
 
 
 def trace_user_lowering(

@@ -1,9 +1,7 @@
 """The JAX lowerer: one `jax.lax` call for each core op."""
 
-import contextlib
 import functools
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -30,19 +28,29 @@ def sized(tree: Any, symbols: Mapping[str, Any]) -> Any:
     return mapped(tree, lambda size: evaluate(size, symbols, _SIZE_OPERATIONS), Expr)
 
 
-def trace(
-    function: Function, labels: Sequence[str], symbols: Mapping[str, Any], *arguments: Any
-) -> list[Any]:
+def trace(function: Function, symbols: Mapping[str, Any], *arguments: Any) -> list[Any]:
     values = list(arguments)
-    labelled = list(zip(function.body, labels, strict=True))[len(arguments) :]
-    for label, group in itertools.groupby(labelled, key=lambda pair: pair[1]):
-        with jax.named_scope(label) if label else contextlib.nullcontext():
-            for instr, _ in group:
-                if symbols:
-                    instr = Instr(*sized(instr, symbols))
-                operands = core.permuted(values, instr.operands)
-                values.append(_RULES[instr.op](instr, *operands, *instr.attrs))
+    for instr in function.body[len(arguments) :]:
+        if symbols:
+            instr = Instr(*sized(instr, symbols))
+        values.append(_RULES[instr.op](instr, *core.permuted(values, instr.operands), *instr.attrs))
     return [values[output] for output in function.outputs]
+
+
+def _cumsum(instr: Instr, x: Any, dim: int) -> Any:
+    size = x.shape[dim]
+    if isinstance(size, int):
+        return lax.cumsum(x, dim)
+
+    # For a symbolic size JAX would leave a custom call, so this doubles a shift instead.
+    def doubled(state: Any) -> Any:
+        shift, sums = state
+        padded = lax.concatenate([lax.full_like(sums, 0), sums], dim)
+        return shift * 2, sums + lax.dynamic_slice_in_dim(padded, size - shift, size, dim)
+
+    return lax.while_loop(
+        lambda state: state[0] < jax.numpy.asarray(size), doubled, (np.int64(1), x)
+    )[1]
 
 
 def _constant(instr: Instr, text: str) -> Any:
@@ -101,7 +109,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "reduce": lambda instr, x, how, dims: getattr(lax, f"reduce_{_REDUCERS.get(how, how)}")(
         x, dims
     ),
-    "cumsum": lambda instr, x, dim: lax.cumsum(x, dim),
+    "cumsum": _cumsum,
     "argsort": _argsort,
     "dot": lambda instr, a, b, contracting, batch, precision: lax.dot_general(
         a, b, (contracting, batch), precision=precision

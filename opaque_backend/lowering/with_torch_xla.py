@@ -74,14 +74,12 @@ def _argsort(instr: Instr, keys: Any, dim: int) -> Any:
 
 
 def _dot(instr: Instr, a: Any, b: Any, *attrs: Any) -> Any:
-    product = _product(a.shape().sizes, b.shape().sizes, instr.dtype, *attrs)
+    product = _product(a.shape().sizes, b.shape().sizes, instr.dtype, *attrs[:2])
     return xb.Op.call(product, [b, a]).get_tuple_element(0)
 
 
 @functools.lru_cache(maxsize=1024)
-def _product(
-    left_shape: Any, right_shape: Any, dtype: Any, contracting: Any, batch: Any, precision: str
-) -> Any:
+def _product(left_shape: Any, right_shape: Any, dtype: Any, contracting: Any, batch: Any) -> Any:
     """The builder has no general product, but an einsum of lazy tensors lowers to one."""
     left = string.ascii_lowercase[: len(left_shape)]
     shared = dict(zip(contracting[1] + batch[1], contracting[0] + batch[0], strict=True))
@@ -91,7 +89,6 @@ def _product(
     )
     free = [letter for letter in left + right if (letter in left) != (letter in right)]
     equation = f"{left},{right}->{''.join([*core.permuted(left, batch[0]), *free])}"
-    torch_xla._XLAC._xla_set_mat_mul_precision(precision)
     operands = [xb.create_placeholder_tensor(shape, dtype) for shape in (left_shape, right_shape)]
     context = torch_xla._XLAC.lowering.LoweringContext("product")
     context.build([torch.einsum(equation, *operands)])

@@ -26,7 +26,7 @@ def attributes(island: Island) -> dict[str, Any]:
         return {}
     (call,) = island.reported_calls
     positional = {f"arg{at}": argument for at, argument in enumerate(call.args)}
-    named = call.named_args() if call.is_op else positional | call.kwargs
+    named = call.named_args() if getattr(call.target, "_schema", None) else positional | call.kwargs
     found = {name: _attribute(argument) for name, argument in named.items()}
     return {name: attribute for name, attribute in found.items() if attribute is not None}
 
@@ -56,12 +56,14 @@ def custom_call(
     return list(_custom_call.bind(*operands, target=target, attrs=keyed, results=avals))
 
 
-def _lower(ctx: Any, *operands: Any, target: str, attrs: Any, results: Any) -> Any:
-    def typed(value: Any) -> Any:
-        if isinstance(value, tuple):
-            return np.array(value, np.float64 if float in map(type, value) else np.int64)
-        return {int: np.int64, float: np.float64}.get(type(value), lambda same: same)(value)
+def typed(value: Any) -> Any:
+    """An attribute with the width that an FFI handler should expect."""
+    if isinstance(value, tuple):
+        return np.array(value, np.float64 if float in map(type, value) else np.int64)
+    return {int: np.int64, float: np.float64}.get(type(value), lambda same: same)(value)
 
+
+def _lower(ctx: Any, *operands: Any, target: str, attrs: Any, results: Any) -> Any:
     config = {name: mlir.ir_attribute(typed(value)) for name, value, _ in attrs}
     return jax.ffi.ffi_lowering(target, backend_config=config)(ctx, *operands)
 

@@ -1,5 +1,6 @@
 """A Plan as text. It holds all that XLA's half depends on, so it also serves as a cache key."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 
 from opaque_backend.graph.ir import Value
@@ -24,6 +25,8 @@ def describe(plan: Plan) -> str:
                 yield f"{indent}  island {step.name!r} {step.route} {attributes(step)} {flow}"
             elif isinstance(step, Region):
                 yield f"{indent}  region {flow}"
+                if step.artifact is not None:
+                    yield f"{indent}    artifact {hashlib.sha256(step.artifact).hexdigest()}"
                 for at, instr in enumerate(step.function.body if step.function else ()):
                     yield f"{indent}    {at} = {' '.join(map(str, instr))}"
                 yield f"{indent}    return {step.function and step.function.outputs}"
@@ -34,3 +37,19 @@ def describe(plan: Plan) -> str:
         yield f"{indent}  return {listed(block.outputs)}"
 
     return "\n".join([f"portable: {plan.portable}", *lines(plan.block, "")])
+
+
+def describe_calls(plan: Plan) -> str:
+    """Each of torch's calls, under the step that it went to."""
+    lines = []
+    for step in [*plan.block.walk(), plan.epilogue]:
+        if isinstance(step, Region | Island):
+            lines.append(
+                f"island {step.name}  # {step.reason}" if isinstance(step, Island) else "region"
+            )
+            for call in step.calls:
+                taken, made = (
+                    ", ".join(str(v.type) for v in vs) for vs in (call.operands, call.results)
+                )
+                lines.append(f"  {call.name}({taken}) -> {made}  # {' '.join(call.label).strip()}")
+    return "\n".join(lines)

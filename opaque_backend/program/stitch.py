@@ -5,7 +5,6 @@ then on it is negative: -1 for an island, and -2 - n for the Plan's nth check. P
 each island orders them, and keeps XLA from merging, dropping or hoisting any.
 """
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,10 +13,12 @@ import jax
 import numpy as np
 from jax import lax
 
+from opaque_backend.errors import BadDataError, IslandError, at
 from opaque_backend.graph.core import inverse
 from opaque_backend.graph.ir import Value
-from opaque_backend.graph.plan import Block, Control, Island, Plan, Region
+from opaque_backend.graph.plan import Block, Check, Control, Island, Plan, Region
 from opaque_backend.lowering.dtypes import JAX_DTYPES
+from opaque_backend.lowering.locations import scope
 from opaque_backend.lowering.regions import Traceable
 from opaque_backend.lowering.with_jax import sized
 
@@ -29,12 +30,21 @@ FIRST_CHECK_FAILED = -2
 CallIsland = Callable[[Island, int, list[Any], list[Any], Any], tuple[list[Any], Any]]
 
 
+def raise_failed_check(checks: Sequence[Check], token: int) -> None:
+    if token == ISLAND_FAILED:
+        raise IslandError("An island failed in another process.")
+    if token < 0:
+        check = checks[FIRST_CHECK_FAILED - token]
+        raise BadDataError(f"{check.message}, in {check.op}{at(check.source)}")
+
+
 @dataclasses.dataclass
 class Stitcher:
     plan: Plan
     regions: Mapping[Region, Traceable]
     call_island: CallIsland
     symbols: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    located: bool = False
 
     def __post_init__(self) -> None:
         self._numbers = {island: number for number, island in enumerate(self.plan.islands)}
@@ -83,8 +93,7 @@ class Stitcher:
             types = [
                 t.update(shape=v.tensor.shape) for t, v in zip(types, island.results, strict=True)
             ]
-        label = island.calls[-1].label if island.calls else ""
-        with jax.named_scope(label) if label else contextlib.nullcontext():
+        with scope(island.calls[-1].label if self.located else None):
             results, token = self.call_island(island, self._numbers[island], types, operands, token)
         return self._held(island.results, results) if row_major else results, token
 
@@ -99,7 +108,7 @@ class Stitcher:
     def _control(self, step: Control, env: dict[Value, Any], token: Any) -> tuple[list[Any], Any]:
         operands = self._logical(step.operands, [env[value] for value in step.operands])
         varying = step.carried + step.scanned
-        constants = {value: env[value] for value in self.plan.constants if value in env}
+        constants = {value: env[value] for value in self.plan.block.inputs}
 
         def run(body: Block, inputs: Sequence[Any], token: Any) -> tuple[list[Any], Any]:
             outputs, token = self._block(body, constants, self._held(body.inputs, inputs), token)

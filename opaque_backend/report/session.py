@@ -10,8 +10,9 @@ import torch
 
 from opaque_backend import private
 from opaque_backend.backend import opaque_stablehlo
+from opaque_backend.exporting.program import Program
 from opaque_backend.options import Options
-from opaque_backend.program.specialise import OBSERVER, Observer
+from opaque_backend.program.executable import OBSERVER, Observer
 
 _NO_LIMIT = 1 << 16
 
@@ -35,15 +36,20 @@ class Session:
         }
         self.options = Options.parse(given)
         self.graph_breaks: list[GraphBreak] = []
+        # What Dynamo captured calls to, before tracing dissolved any of it.
+        self.targets: list[Any] = []
         wrapper = isinstance(function, private.OptimizedModule)
         self.eager = function._orig_mod if wrapper else private.innermost_fn(function)  # type: ignore[attr-defined]
 
         # A backend that Dynamo has not seen makes it trace again, and so give its reasons again.
-        @functools.wraps(opaque_stablehlo)
         def backend(module: Any, inputs: Any) -> Any:
+            self.targets += [node.target for node in module.graph.nodes]
             return opaque_stablehlo(module, inputs, options=given)
 
-        self.compiled = torch.compile(self.eager, backend=backend, **settings)
+        backend.__name__ = opaque_stablehlo.__name__
+        self.compiled: Callable[..., Any] = function
+        if not isinstance(function, Program):
+            self.compiled = torch.compile(self.eager, backend=backend, **settings)
 
     @contextlib.contextmanager
     def open(self) -> Iterator[None]:
@@ -60,12 +66,12 @@ class Session:
             hook.remove()
             for code in filter(None, codes + [ref() for ref in private.input_codes.seen[seen:]]):
                 private.reset_code(code)
-            found = [
-                GraphBreak(cause.reason, _last_line(cause.user_stack))
-                for cause in private.graph_break_reasons[breaks:]
-            ]
-            whole_frames = private.counters["unimplemented"] - refusals
-            found += [GraphBreak(reason, "") for reason in whole_frames]
+            causes = private.graph_break_reasons[breaks:]
+            found = [GraphBreak(cause.reason, _last_line(cause.user_stack)) for cause in causes]
+            located = {cause.reason.partition("\n")[0] for cause in causes}
+            for reason in private.counters["unimplemented"] - refusals:
+                if reason.partition("\n")[0] not in located:
+                    found.append(GraphBreak(reason, ""))
             self.graph_breaks = list(dict.fromkeys(found))
 
 
@@ -80,3 +86,42 @@ def observing(observer: Observer) -> Iterator[None]:
         yield
     finally:
         OBSERVER.reset(token)
+
+
+class Snapshot:
+    """The tensors that a call can change, and the random state, so that it can be undone."""
+
+    def __init__(self, function: Any, arguments: Any) -> None:
+        owner = getattr(function, "__self__", function)
+        # The ones that outlive the call.
+        self.named: dict[str, torch.Tensor] = {}
+        self._before: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._random = torch.get_rng_state()
+        self.add(private.tree_leaves(arguments), noun="input")
+        if isinstance(owner, torch.nn.Module):
+            state = {**dict(owner.named_parameters()), **dict(owner.named_buffers())}
+            self.add(state.values(), compared=False)
+            self.named |= state
+
+    def add(self, tensors: Any, compared: bool = True, noun: str = "captured tensor") -> None:
+        for tensor in tensors:
+            if isinstance(tensor, torch.Tensor) and id(tensor) not in self._before:
+                self._before[id(tensor)] = tensor, tensor.detach().clone()
+                if compared:
+                    self.named[f"{noun} {len(self.named)}"] = tensor
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._random)
+        for tensor, before in reversed(self._before.values()):
+            if tensor.layout == torch.strided and not tensor.detach().equal(before):
+                once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+                # Through .data, so that autograd sees no write.
+                tensor.data[once].copy_(before[once])
+
+
+def deferred(
+    tool: Callable[..., Any], function: Any, options: dict[str, Any]
+) -> Callable[..., Any]:
+    """`tool(fn, **options)(*args)`, with the options checked at once."""
+    Options.parse({k: v for k, v in options.items() if k not in ("dynamic", "fullgraph")})
+    return functools.partial(tool, function, options)

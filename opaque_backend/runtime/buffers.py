@@ -11,6 +11,7 @@ from opaque_backend.errors import IslandError
 from opaque_backend.graph.core import inverse, permuted
 from opaque_backend.graph.ir import TensorType
 from opaque_backend.graph.opaque import as_tensor
+from opaque_backend.graph.strides import with_strides
 from opaque_backend.runtime import _bridge
 from opaque_backend.runtime.checkpoints import ALIGNMENT, move_out_of_checkpoint
 
@@ -32,6 +33,14 @@ def pack_words(words: Sequence[int]) -> bytes:
 def as_held(type: TensorType, order: Sequence[int]) -> TensorType:
     """The type of a tensor over the XLA buffer of a value. It is `type` itself where it can be."""
     return type if type.order == tuple(order) else TensorType.dense(type.shape, type.dtype, order)
+
+
+def restrided(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """The tensor with plain values under `strides`. The stride of a lone element is free."""
+    steps = zip(tensor.shape, tensor.stride(), strides, strict=True)
+    if tensor.is_neg() or tensor.is_conj() or any(n > 1 and now != then for n, now, then in steps):
+        return with_strides(tensor, strides)
+    return tensor
 
 
 def verified(result: Any, shape: Sequence[int | None], dtype: torch.dtype, op: str) -> torch.Tensor:

@@ -1,13 +1,16 @@
 """The callback table: what runs when a program reaches an island's name."""
 
 import ctypes
+import functools
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
+
 from opaque_backend import private
 from opaque_backend.errors import OptionError
-from opaque_backend.graph.ir import Call
+from opaque_backend.graph.ir import Call, mapped
 from opaque_backend.options import op_name
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -77,9 +80,15 @@ def resolve(call: Call) -> Callable[..., Any]:
     """What the user registered for the name, or else the call's own target."""
     if call.name in BINDINGS.callbacks and not call.glue:
         return BINDINGS.callbacks[call.name]
+    if call.is_collective:
+        return functools.partial(_completed, call.target)
     if call.is_op:
         return _python_kernel(call.target) or call.target._op  # type: ignore[no-any-return]
     return call.target  # type: ignore[no-any-return]
+
+
+def _completed(collective: Any, *args: Any, **kwargs: Any) -> Any:
+    return mapped(collective(*args, **kwargs), torch.ops._c10d_functional.wait_tensor, torch.Tensor)
 
 
 def _python_kernel(op: Any) -> Callable[..., Any] | None:

@@ -1,11 +1,14 @@
 """The private PJRT client for the CPU, which leaves the user's own JAX untouched."""
 
+import contextlib
 import ctypes
 import functools
 import os
 import threading
+from collections.abc import Iterator
 from typing import Any
 
+import jax
 import torch
 
 from opaque_backend import private
@@ -36,6 +39,13 @@ def _device(threads: int, client: int) -> Any:
     finally:
         if "PJRT_NPROC" not in os.environ:
             os.unsetenv("PJRT_NPROC")
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    """JAX as tracing needs it. Naming a device keeps it from starting the user's own backends."""
+    with jax.enable_x64(True), jax.disable_jit(False), jax.default_device(cpu_device()):
+        yield
 
 
 @functools.cache

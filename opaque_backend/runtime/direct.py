@@ -3,6 +3,7 @@
 import functools
 import re
 import struct
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -70,8 +71,6 @@ def _entry(plan: Plan, island: Island) -> tuple[str, str, int, bytes]:
     """The words are: borrows, operand count, argument count, each buffer's type, each argument."""
     if island.route == "ffi":
         return island.name, "", BINDINGS.handlers[island.name], b""
-    if island.route != "native":
-        return "", "", 0, b""
     (call,) = island.calls
     arguments: list[Any] = _arguments(call)
     words = [island.borrows, len(island.operands), len(arguments)]
@@ -82,5 +81,9 @@ def _entry(plan: Plan, island: Island) -> tuple[str, str, int, bytes]:
     return call.name, call.target._schema.overload_name, 0, pack_words(words)
 
 
-def direct_table(plan: Plan) -> object:
-    return _bridge.new_table([_entry(plan, island) for island in plan.islands])
+def direct_table(plan: Plan, routes: Collection[str] = ("native", "ffi")) -> object:
+    """Islands on any other route run in Python."""
+    python = "", "", 0, b""
+    return _bridge.new_table(
+        [_entry(plan, i) if i.route in routes else python for i in plan.islands]
+    )

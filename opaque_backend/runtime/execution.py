@@ -1,5 +1,6 @@
 """Runs a compiled program on torch's memory, with its islands served by the bridge."""
 
+import copy
 import functools
 import heapq
 from collections.abc import Callable, Sequence
@@ -11,12 +12,13 @@ import torch
 from opaque_backend import private
 from opaque_backend.graph.ir import TensorType
 from opaque_backend.graph.plan import Control, Plan, Region
-from opaque_backend.runtime import _bridge
-from opaque_backend.runtime.thread_pools import before_long_work, dismiss_torch_threads
 from opaque_backend.lowering.dtypes import JAX_DTYPES
+from opaque_backend.runtime import _bridge
 from opaque_backend.runtime.buffers import Feeder
 from opaque_backend.runtime.client import cpu_device
 from opaque_backend.runtime.direct import direct_table
+from opaque_backend.runtime.host import Span, spanned
+from opaque_backend.runtime.thread_pools import before_long_work, dismiss_torch_threads
 
 # A client runs at most 32 programs at once, and one that waits in an island keeps its place.
 # Further calls go to another client, or islands that call compiled code could wait forever.
@@ -38,7 +40,9 @@ class _Loaded:
     def __init__(self, plan: Plan, loaded: Any, has_token: bool) -> None:
         self._loaded = loaded
         fed, (self.device,) = plan.block.inputs, loaded.local_devices()
-        self.feeder = Feeder([v.tensor for v in fed], list(map(plan.order, fed)), self.device)
+        self.arrays = Feeder(
+            [v.tensor for v in fed], list(map(plan.order, fed)), self.device
+        ).arrays
         types = [(plan.held_shape(v), JAX_DTYPES[v.tensor.dtype]) for v in plan.block.outputs]
         here = jax.sharding.SingleDeviceSharding(self.device)
         self._handlers = [
@@ -70,12 +74,20 @@ class Runner:
         self._copies = {0: _Loaded(plan, loaded, self._has_token)}
         self._starts_with_long_work = None in before_long_work(plan)
 
+    def with_spans(self, islands: list[Callable[..., None]], span: Span) -> "Runner":
+        """Native islands then run through Python as well, so that they can be timed."""
+        timed, first = copy.copy(self), copy.copy(self._copies[0])
+        first.arrays = spanned(span, "crossing", "inputs", first.arrays)
+        timed._islands, timed._serves, timed._copies = islands, True, {0: first}
+        timed._table = direct_table(self._plan, ["ffi"])
+        return timed
+
     def __call__(self, tensors: Sequence[torch.Tensor], state: list[Any]) -> list[Any]:
         if self._starts_with_long_work:
             dismiss_torch_threads()
         if not self._islands:
             loaded = self._copies[0]
-            return loaded.execute(loaded.feeder.arrays(tensors))
+            return loaded.execute(loaded.arrays(tensors))
         try:
             call = heapq.heappop(_idle_calls)
         except IndexError:
@@ -87,7 +99,7 @@ class Runner:
                 again = device.client.deserialize_executable(self._serialised, [device])
                 self._copies[client] = _Loaded(self._plan, again, self._has_token)
             loaded = self._copies[client]
-            arrays = [*loaded.feeder.arrays(tensors), _token(call, loaded.device)[0]]
+            arrays = [*loaded.arrays(tensors), _token(call, loaded.device)[0]]
             job = functools.partial(loaded.execute, arrays)
             return _bridge.run(call, self._table, self._islands, state, job, self._serves)
         finally:

@@ -5,18 +5,20 @@ value from the island that makes it until the last one that reads it.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from opaque_backend import private
 from opaque_backend.errors import at
+from opaque_backend.graph.inplace import is_write_back
 from opaque_backend.graph.ir import Call, TensorType, Value, leaves
 from opaque_backend.graph.plan import Island, Plan
-from opaque_backend.runtime import _bridge
 from opaque_backend.graph.strides import with_strides
+from opaque_backend.runtime import _bridge
 from opaque_backend.runtime.buffers import as_held, dlpack_layout
-from opaque_backend.runtime.callbacks import BINDINGS
+from opaque_backend.runtime.callbacks import BINDINGS, resolve
 from opaque_backend.runtime.source import Source
 from opaque_backend.runtime.thread_pools import before_long_work, dismiss_torch_threads
 
@@ -25,12 +27,26 @@ _CPU = torch.device("cpu")
 _WRITE_IN_PLACE = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm")
 
 
+# Makes a context for a piece of host work. The kind is "island" for a body, or "crossing" for
+# the copies around one, or around the whole program.
+Span = Callable[[str, str], AbstractContextManager[Any]]
+
+
+def spanned(span: Span | None, kind: str, name: str, function: Any) -> Any:
+    def within(*args: Any, **kwargs: Any) -> Any:
+        with span(kind, name):  # type: ignore[misc]
+            return function(*args, **kwargs)
+
+    return within if span else function
+
+
 class HostCode:
     """`islands[n](state, *addresses)` takes its operands' buffers, then its results'.
     `epilogue(state, *arrays)` returns the program's outputs."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._source = plan, Source()
+    def __init__(self, plan: Plan, span: Span | None = None) -> None:
+        self._plan, self._span = plan, span
+        self._source = Source(self._resolve)
         self._slots = {value: slot for slot, value in enumerate([*plan.inputs, *plan.constants])}
         self._permanent = len(self._slots)
         islands = plan.islands
@@ -50,6 +66,14 @@ class HostCode:
         *self.islands, self.epilogue = (functions[name] for name in names)
         for function, island in zip(self.islands, islands, strict=True):
             _name_in_tracebacks(function, island)
+        self.islands = [
+            spanned(span, "crossing", i.name, f) for f, i in zip(self.islands, islands, strict=True)
+        ]
+        self.epilogue = spanned(span, "crossing", "results", self.epilogue)
+
+    def _resolve(self, call: Call) -> Any:
+        reported = not call.glue and not is_write_back(call)
+        return spanned(self._span if reported else None, "island", call.name, resolve(call))
 
     def _leaving(self, island: Island) -> list[Value]:
         epilogue = island is self._plan.epilogue
@@ -93,7 +117,7 @@ class HostCode:
         source, name, type = self._source, self._source.name(value), value.tensor
         last = island.calls[-1] if island.calls else None
         checked = last is not None and not (last.is_aten or last.glue) and last.result is value
-        checked = checked and not last.name.startswith("higher_order::")  # type: ignore[union-attr]
+        checked = checked and type.plain and not last.name.startswith("higher_order::")  # type: ignore[union-attr]
         if not checked:
             source.check(value, source.constant(island.name))
         if self._held(value) is not type:
@@ -137,7 +161,7 @@ class HostCode:
         owning = island.calls[-1:] if island.borrows else island.calls
         owned = [value for call in owning for value in call.results]
         owned += [] if island.borrows else island.operands
-        saved = [value for value in owned if value in self._last_reader]
+        saved = [value for value in owned if self._slots.get(value, -1) >= self._permanent]
         with source.function(["state", *operands, *results]) as function:
             for value, address in zip(island.operands, operands, strict=True):
                 self._receive(value, address, island.borrows)
@@ -146,7 +170,14 @@ class HostCode:
                 self._write_calls(island, [*island.calls[-1].operands], island.calls[:-1])
                 last, (result,) = island.calls[-1], island.results
                 source.line(f"{source.name(result)} = {self._over(result, 'out0')}")
-                source.line(source.apply(out_form, *last.args, **last.kwargs, out=result))
+                source.line(
+                    source.apply(
+                        spanned(self._span, "island", last.name, out_form),
+                        *last.args,
+                        **last.kwargs,
+                        out=result,
+                    )
+                )
             else:
                 self._write_calls(island, saved, island.calls)
             for value in saved:

@@ -14,13 +14,15 @@ from opaque_backend.errors import at
 from opaque_backend.graph.ir import Call, Graph, Record, Symbol, Value, leaves
 from opaque_backend.graph.sizes import OPERATIONS, Expr
 from opaque_backend.graph.trees import matching
-from opaque_backend.graph.strides import with_strides
-from opaque_backend.runtime.buffers import verified
+from opaque_backend.runtime.buffers import restrided, verified
 from opaque_backend.runtime.callbacks import BINDINGS, resolve
 
 
 class Source:
-    def __init__(self) -> None:
+    """`resolver` says what to run for a call."""
+
+    def __init__(self, resolver: Callable[[Call], Any] = resolve) -> None:
+        self._resolver = resolver
         self._lines: list[str] = []
         self._indent = ""
         self._names: dict[Value, str] = {}
@@ -99,11 +101,14 @@ class Source:
     def _call(self, call: Call) -> None:
         arguments = [*map(self.text, call.args)]
         arguments += [f"**{self.text(call.kwargs)}"] if call.kwargs else []
-        invocation = f"{self.constant(resolve(call))}({', '.join(arguments)})"
+        invocation = f"{self.constant(self._resolver(call))}({', '.join(arguments)})"
         if (call.is_aten or call.glue or call.name.startswith("higher_order::")) and (
             call.glue or call.name not in BINDINGS.callbacks
         ):
             self.line(f"{self._pattern(call.result)} = {invocation}")
+            # Placement changes layouts, and ATen's results follow those of its operands.
+            for value in call.results if call.placed else ():
+                self.restride(value, value.tensor.strides)
             return
         op = self.constant(call.name + at(call.source))
         if isinstance(call.result, Value):
@@ -143,11 +148,11 @@ class Source:
         lazy = f"{name}.is_neg()" + (f" or {name}.is_conj()" * value.tensor.dtype.is_complex)
         self.line(
             f"if {name}.stride() != {wanted} or {lazy}: "
-            f"{name} = {self.constant(with_strides)}({name}, {wanted})"
+            f"{name} = {self.constant(restrided)}({name}, {wanted})"
         )
 
 
-def on_host(graph: Graph) -> Callable[..., Any]:
-    source = Source()
+def on_host(graph: Graph, resolver: Callable[[Call], Any] = resolve) -> Callable[..., Any]:
+    source = Source(resolver)
     name = source.graph(graph)
     return source.compiled()[name]  # type: ignore[no-any-return]

@@ -14,7 +14,7 @@ from opaque_backend.graph.cost import core_seconds
 from opaque_backend.graph.plan import Island, Plan, Region
 from opaque_backend.runtime.client import TORCH_LIBRARY
 
-_RESTART_SECONDS_PER_THREAD = 150e-6
+_RESTART_SECONDS_PER_THREAD = 100e-6
 _SOFT_PAUSE = 1
 
 _pause = getattr(TORCH_LIBRARY, "omp_pause_resource_all", None)
@@ -28,7 +28,7 @@ def before_long_work(plan: Plan) -> set[Island | None]:
         if on_host:
             *_, last = steps
             continue
-        functions = [step.function for step in steps if isinstance(step, Region) and step.function]
-        if sum(map(core_seconds, functions)) / threads > _RESTART_SECONDS_PER_THREAD * threads:
+        regions = [step for step in steps if isinstance(step, Region)]
+        if sum(map(core_seconds, regions)) / threads > _RESTART_SECONDS_PER_THREAD * threads:
             found.add(last)
     return found  # type: ignore[return-value]

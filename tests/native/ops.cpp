@@ -1,5 +1,6 @@
 // C++ ops for the tests, written as a user would write them.
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
 #include <torch/library.h>
 
 namespace {
@@ -39,6 +40,7 @@ TORCH_LIBRARY(cpp, m) {
   m.def("keep(Tensor x) -> Tensor");
   m.def("too_short(Tensor x) -> Tensor");
   m.def("tile(Tensor x, int[] times) -> Tensor");
+  m.def("for_every_device", [](const at::Tensor& x) { return at::empty(x.sizes(), x.options()); });
   m.def("calls", [] { return calls; });
   m.def("kept", [] { return kept; });
 }

@@ -1,16 +1,17 @@
 """Matrix products, attention and convolution."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from opaque_backend.graph import einsum  # noqa: F401  (defines the op that `contract` lowers)
 from opaque_backend.graph.array import HALF_DTYPES, Array, Unlowerable, emit, iota, unary, where
 from opaque_backend.graph.core import permuted
+from opaque_backend.graph.einsum import einsum
 from opaque_backend.graph.rules.normalisation import masked_weights
-from opaque_backend.graph.rules.registry import aten, rule
+from opaque_backend.graph.rules.registry import aten, rule, through_torch
 from opaque_backend.graph.rules.shape import flip
 
 _PRECISIONS = {"highest": "highest", "high": "high", "medium": "default"}
@@ -40,6 +41,14 @@ def dot(
 @rule(torch.ops.opaque_backend.contract)
 def contract(a: Array, b: Array, *dims: Sequence[int]) -> Array:
     return dot(a, b, dims[:2], dims[2:]).to(a.dtype)
+
+
+@rule(aten.einsum)
+def einsum_whole(equation: str, operands: list[Array], *, path: Any = None) -> Any:
+    """Only an export reaches this. `torch.compile` has rewritten its einsums before autograd."""
+    return through_torch(
+        functools.partial(einsum, plain=aten.einsum.default.decompose), equation, operands
+    )
 
 
 def _product(a: Array, b: Array) -> Array:

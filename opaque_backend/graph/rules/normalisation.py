@@ -130,3 +130,10 @@ def batch_norm_in_inference(*args: Any) -> tuple[Array, ...]:
 @rule(aten._native_batch_norm_legit.no_stats)
 def batch_norm_without_statistics(*args: Any) -> tuple[Array, ...]:
     return batch_norm(*args[:3], None, None, *args[3:])[:3]
+
+
+@rule(aten.batch_norm.default)
+def batch_norm_layer(x: Array, *args: Any) -> Any:
+    *_, running_mean, _, training, _, _, _ = args
+    # Functionalisation leaves this op in a graph only where it updates nothing.
+    return NotImplemented if training and running_mean is not None else batch_norm(x, *args[:7])[0]

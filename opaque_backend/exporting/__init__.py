@@ -1,0 +1,1 @@
+"""A model as a Program that can be saved, loaded and handed to other tools."""

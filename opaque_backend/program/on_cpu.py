@@ -1,0 +1,108 @@
+"""A Plan compiled for the private CPU client, which shares torch's memory."""
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import jax
+import torch
+
+from opaque_backend import private
+from opaque_backend.graph.plan import Island, Plan
+from opaque_backend.lowering.dtypes import JAX_DTYPES
+from opaque_backend.lowering.regions import trace_user_lowering
+from opaque_backend.options import Options
+from opaque_backend.program import cache
+from opaque_backend.program.custom_calls import attributes, custom_call, target_name
+from opaque_backend.program.describe import describe, describe_calls
+from opaque_backend.program.dumps import dump
+from opaque_backend.program.executable import XLA_OPTIONS, Executable
+from opaque_backend.program.progress import stage
+from opaque_backend.program.stitch import TOKEN
+from opaque_backend.runtime.buffers import fed_type
+from opaque_backend.runtime.client import cpu_device, route_to_bridge, tracing
+from opaque_backend.runtime.execution import Runner
+from opaque_backend.runtime.host import Span
+
+log = logging.getLogger(__name__)
+
+
+class CpuExecutable(Executable):
+    def __init__(self, plan: Plan, lowerer: str, options: Options) -> None:
+        super().__init__(plan, lowerer)
+        self._runner = None
+        if plan.block.outputs or self._has_token:
+            self._runner = Runner(plan, *self._load(options), self._host.islands)
+
+    def _run(self, tensors: Sequence[torch.Tensor], state: list[Any]) -> list[Any]:
+        return self._runner(tensors, state) if self._runner else []
+
+    def with_spans(self, span: Span) -> Self:
+        timed = super().with_spans(span)
+        timed._runner = self._runner and self._runner.with_spans(timed._host.islands, span)
+        return timed
+
+    def _module(self) -> Any:
+        types = [fed_type(value.tensor, self.plan.order(value)) for value in self.plan.block.inputs]
+        specs = [jax.ShapeDtypeStruct(type.shape, JAX_DTYPES[type.dtype]) for type in types]
+        return _lowered(self._main(_call_through_bridge), specs + [TOKEN] * self._has_islands)
+
+    def _user_lowering_texts(self) -> list[str]:
+        """What the bodies trace to, since their source says nothing of what they close over."""
+        texts = []
+        for region in self.plan.regions:
+            if region.is_user_lowered:
+                body = self._user_lowerings[region.calls[0].name]
+                traced = functools.partial(trace_user_lowering, self.plan, region, body, {})
+                types = [
+                    (self.plan.held_shape(v), JAX_DTYPES[v.tensor.dtype]) for v in region.operands
+                ]
+                texts.append(str(_lowered(traced, [jax.ShapeDtypeStruct(*type) for type in types])))
+        return texts
+
+    def _load(self, options: Options) -> tuple[Any, bytes]:
+        for island in self.plan.islands:
+            route_to_bridge(target_name(island.name))
+        device, settings = cpu_device(), private.CompileOptions()
+        settings.env_option_overrides = list(XLA_OPTIONS.items())
+        description = describe(self.plan)
+        parts = {
+            "plan": description,
+            "lowerer": self.lowerer,
+            "threads": torch.get_num_threads(),
+            "registered lowerings": self._user_lowering_texts(),
+        }
+        key = cache.cache_key(parts)
+        dump(options.dump_dir, key, "graph.txt", lambda: describe_calls(self.plan))
+        dump(options.dump_dir, key, "plan.txt", lambda: description)
+        dump(options.dump_dir, key, "stablehlo.mlir", self.as_text)
+        if stored := cache.load(options.cache_dir, key):
+            log.info("Loaded program %s from the disk cache", key[:12])
+            loaded = device.client.deserialize_executable(stored, [device], settings)
+        else:
+            log.info("Compiling program %s through %s", key[:12], self.lowerer)
+            stage(f"lowering through {self.lowerer}")
+            module = self._module()
+            stage("optimising in XLA")
+            loaded = device.client.compile_and_load(module, private.DeviceList((device,)), settings)
+            stored = loaded.serialize()
+            cache.store(options.cache_dir, key, stored)
+        dump(options.dump_dir, key, "optimised.hlo", lambda: loaded.hlo_modules()[0].to_string())
+        return loaded, stored
+
+
+def _lowered(function: Callable[..., Any], specs: Sequence[Any]) -> Any:
+    with tracing():
+        traced = jax.jit(function, keep_unused=True).trace(*specs)
+        return traced.lower(lowering_platforms=("cpu",)).compiler_ir()
+
+
+def _call_through_bridge(
+    island: Island, number: int, types: list[Any], operands: list[Any], token: Any
+) -> tuple[list[Any], Any]:
+    attrs = attributes(island) | {"opaque_island": number}
+    *results, token = custom_call(
+        target_name(island.name), attrs, [*types, TOKEN], *operands, token
+    )
+    return results, token

@@ -1,0 +1,334 @@
+"""What the fast paths do. How fast they are is for benchmarks/ to say."""
+
+import concurrent.futures
+import copy
+import gc
+import os
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from support import (
+    assert_same,
+    check,
+    compiled,
+    custom_op,
+    python,
+    significant_strides,
+    stablehlo_ops,
+    watching,
+)
+from torch import Tensor, nn
+
+from opaque_backend.graph import placement
+from opaque_backend.program import cache, on_cpu, specialise
+
+
+class Residual(nn.Module):
+    def __init__(self, middle=torch.relu):
+        super().__init__()
+        self.convs = nn.ModuleList(
+            [nn.Conv2d(16, 16, 3, padding=1, bias=n == 1, groups=1 + n) for n in range(2)]
+        )
+        self.norms = nn.ModuleList([nn.BatchNorm2d(16), nn.BatchNorm2d(16, affine=False)])
+        self.middle = middle
+        for norm in self.norms:
+            norm.running_mean.normal_(), norm.running_var.uniform_(0.5, 2)
+
+    def forward(self, x):
+        y = self.middle(self.norms[0](self.convs[0](x)))
+        return F.relu6(self.norms[1](self.convs[1](y)) + x)
+
+
+def images(dtype=torch.float32):
+    return torch.randn(2, 16, 20, 20, dtype=dtype)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_convolutions_absorb_what_follows_and_keep_nan(freeze, layout):
+    model = nn.Sequential(
+        Residual(), Residual(), nn.MaxPool2d(2), nn.ConvTranspose2d(16, 4, 2, 2), nn.SiLU()
+    )
+    x = images().to(memory_format=layout)
+    x[0, 0, 0, 0] = torch.nan
+    islands = ["aten::convolution"] * 4 + ["aten::max_pool2d_with_indices", "aten::convolution"]
+    programs = check(
+        model.eval().requires_grad_(False), x, islands=islands, freeze=freeze, tolerance=1e-4
+    )
+    assert {island.reason for island in programs.islands} == {"faster in ATen"}
+    assert all(not island.results for island in programs[0].plan.islands[:-1]), (
+        "one stay on the host"
+    )
+
+
+def test_black_box_between_convolutions_sees_eagers_strides():
+    seen = []
+
+    @custom_op()
+    def spy(x: Tensor) -> Tensor:
+        seen.append(significant_strides(x))
+        return x.relu()
+
+    check(Residual(spy).eval().requires_grad_(False), images(), islands=None, tolerance=1e-4)
+    assert seen[0] == seen[1]
+
+
+def test_channels_last_is_kept_through_regions():
+    model = nn.Sequential(*(Residual(F.silu) for _ in range(3))).eval().requires_grad_(False)
+    programs = check(model, images(), islands=None, tolerance=1e-4)
+    assert stablehlo_ops(programs.text).count("transpose") == 2, "on the way in, and on the way out"
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_convolutional_gradients(training):
+    eager = nn.Sequential(Residual(), nn.MaxPool2d(2), Residual(F.gelu)).double().train(training)
+    model, x = copy.deepcopy(eager), images(torch.float64).requires_grad_()
+
+    def outcome(run, module):
+        result = run(x)
+        return (
+            result,
+            torch.autograd.grad(result.sin().sum(), [x, *module.parameters()]),
+            module.state_dict(),
+        )
+
+    with watching() as programs:
+        assert_same(outcome(compiled(model), model), outcome(eager, eager))
+    assert "aten::convolution_backward" in programs.ops
+
+
+def test_require_full_compilation_turns_placement_off():
+    programs = check(
+        Residual().eval().requires_grad_(False),
+        images(),
+        require_full_compilation=True,
+        tolerance=1e-4,
+    )
+    assert stablehlo_ops(programs.text).count("convolution") == 2
+
+
+@pytest.mark.parametrize("reach", [0, 5])
+@pytest.mark.parametrize("training", [False, True])
+def test_long_attention_never_builds_every_score(reach, training):
+    def model(x):
+        positions = torch.arange(1024)
+        return (
+            F.scaled_dot_product_attention(x * 2, x, x, positions <= positions[:, None] + reach) + 1
+        )
+
+    programs = check(
+        model, torch.randn(1, 4, 1024, 8, requires_grad=training), islands=None, tolerance=1e-4
+    )
+    assert "4x1024x1024" not in programs.text and len(programs.ops) == 1 + training
+    assert training or ("1024x1024" in programs.text) == bool(reach), "a causal mask is not built"
+
+
+def test_bfloat16_products_write_into_xlas_buffer_where_the_cpu_has_them(monkeypatch):
+    monkeypatch.setattr(placement, "_multiplies_bfloat16", lambda: True)
+    x, w = torch.randn(2, 256, 256, dtype=torch.bfloat16) / 16
+    check(lambda x, w: (x.sin() @ w).cos(), x, w, islands=["aten::mm"])
+    run = compiled(lambda x, w: (x.sin() @ w).cos())
+    run(x, w)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        run(x, w)
+    assert [len(event.input_shapes) for event in profile.events() if event.name == "aten::mm"] == [
+        3
+    ]
+
+
+def test_training_recomputes_rather_than_saves():
+    x = torch.randn(100, requires_grad=True)
+    forward, _ = check(lambda x: x.sin().cos().sin().cos().sum(), x)
+    assert len(forward.plan.block.outputs) == 1
+
+
+def test_frozen_weights_belong_to_their_model_and_die_with_it():
+    x = images()
+    for _ in range(3):
+        model = Residual().eval().requires_grad_(False)
+        assert_same(compiled(model, freeze=True)(x), model(x), rtol=1e-4, atol=1e-4)
+    storage = weakref.ref(model.convs[0].weight.untyped_storage())
+    del model
+    gc.collect()
+    assert storage() is None
+
+
+def test_freeze_folds_what_depends_on_weights_alone():
+    class Model(nn.Linear):
+        def forward(self, x):
+            self.calls += 1
+            return F.linear(x, self.weight.exp().t()) * self.calls, self.bias.sin()
+
+    eager = Model(3, 3).requires_grad_(False)
+    eager.register_buffer("calls", torch.zeros(()))
+    run, x = compiled(copy.deepcopy(eager), freeze=True), torch.randn(2, 3)
+    with watching() as programs:
+        for _ in range(2):
+            assert_same(results := run(x), eager(x))
+            results[1].zero_()
+    assert "exponential" not in programs.text
+
+
+def test_a_size_is_specialised_once_it_has_paid_for_it(monkeypatch):
+    clock = iter(range(10**6))
+    monkeypatch.setattr(
+        specialise, "time", type("Time", (), {"perf_counter": lambda: next(clock) * 0.05})
+    )
+    monkeypatch.setattr(specialise, "MAX_SPECIALISED", 2)
+    run = compiled(lambda x: x.sin().sum() * x.shape[0] ** 0.5, dynamic=True)
+
+    def is_specialised(size):
+        x = torch.randn(size)
+        with watching() as programs:
+            assert_same(run(x), x.sin().sum() * size**0.5)
+        return not programs.ops
+
+    assert not any(map(is_specialised, range(2, 50)))
+    for size in (60, 61, 62):
+        assert [is_specialised(size) for _ in range(5)] == [False] * 3 + [True] * 2
+    assert list(map(is_specialised, (62, 61, 60))) == [True, True, False]
+
+
+def test_generation_compiles_a_few_programs_with_every_projection_in_xla():
+    config = transformers.LlamaConfig(
+        vocab_size=99,
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+    )
+    model, prompt = transformers.LlamaForCausalLM(config).eval(), torch.randint(99, (1, 5))
+    settings = {"max_new_tokens": 100, "min_new_tokens": 100, "do_sample": False}
+    expected = model.generate(prompt, **settings)
+    model.forward = compiled(model.forward)
+    with watching() as programs:
+        assert_same(model.generate(prompt, **settings), expected)
+    assert len(programs) == 100 and len(set(programs)) <= 4
+    assert stablehlo_ops(programs[-1].as_text()).count("dot_general") >= 2 * 7 + 1
+
+
+@pytest.mark.slow
+def test_xlas_thread_pool_follows_torchs():
+    printed = python(
+        """
+        import glob, torch
+        torch.set_num_threads(1)
+        torch.compile(torch.mm, backend="opaque_stablehlo", options={"lowerer": "jax"})(*torch.ones(2, 300, 300))
+        print(sum("XLAEigen" in open(name).read() for name in glob.glob("/proc/self/task/*/comm")))
+        """
+    )
+    assert int(printed) == 1
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """One entry for each program that is lowered."""
+    seen, module = [], on_cpu.CpuExecutable._module
+    monkeypatch.setattr(
+        on_cpu.CpuExecutable, "_module", lambda self: seen.append(self) or module(self)
+    )
+    # With a trace log listening, every program is lowered for it.
+    monkeypatch.setattr(on_cpu, "dump", lambda *_: None)
+    return seen
+
+
+def afresh(function, *args, **options):
+    torch.compiler.reset()
+    check(function, *args, islands=None, **options)
+
+
+def test_graphs_that_differ_never_share_a_program(tmp_path, compiles):
+    @custom_op()
+    def shifted(x: Tensor, by: float) -> Tensor:
+        return x + by
+
+    functions = [
+        *(
+            lambda x, y: x - y,
+            lambda x, y: y - x,
+            lambda x, y: x * 2.5 - y,
+            lambda x, y: x * 3.5 - y,
+        ),
+        *(lambda x, y: 1 / (x * 0.0), lambda x, y: 1 / (x * -0.0), lambda x, y: x[y.long() % 3]),
+        *(lambda x, y: shifted(x, 1.0) * 2, lambda x, y: shifted(x, 2.0) * 2),
+        *(lambda x, y: x * torch.tensor([1.0, 2, 3]), lambda x, y: x * torch.tensor([3.0, 2, 1])),
+    ]
+    for function in functions:
+        afresh(function, *torch.rand(2, 3), cache_dir=tmp_path)
+    compiles.clear()
+    for function in functions:
+        afresh(function, *torch.rand(2, 3), cache_dir=tmp_path)
+    assert compiles == []
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda entry: entry.write_bytes(entry.read_bytes()[:-50]),
+        lambda entry: entry.write_bytes(b""),
+        lambda entry: entry.chmod(0o666),
+    ],
+)
+def test_damaged_or_shared_entry_is_recompiled(spoil, tmp_path, compiles):
+    folder = tmp_path / "a cache é"
+    afresh(torch.sin, torch.randn(3), cache_dir=folder)
+    (entry,) = folder.glob("*.opaque-program")
+    assert (folder.stat().st_mode & 0o777, entry.stat().st_mode & 0o777) == (0o700, 0o600)
+    spoil(entry)
+    for _ in range(2):
+        afresh(torch.sin, torch.randn(3), cache_dir=folder)
+    assert len(compiles) == 2
+
+
+@pytest.mark.parametrize("setting", [{"force_disable_caches": True}, {"cache_key_tag": "other"}])
+def test_torchs_cache_settings_are_honoured(setting, tmp_path, compiles):
+    afresh(torch.sin, torch.randn(3), cache_dir=tmp_path)
+    with torch.compiler.config.patch(setting):
+        afresh(torch.sin, torch.randn(3), cache_dir=tmp_path)
+    assert len(compiles) == 2
+
+
+def test_unusable_disk_costs_only_speed(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    afresh(torch.sin, torch.randn(3), cache_dir=tmp_path / "file" / "below")
+
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(cache, "os", type("Os", (), vars(os) | {"replace": full}))
+    afresh(torch.sin, torch.randn(3), cache_dir=tmp_path / "full")
+    assert list((tmp_path / "full").iterdir()) == []
+
+
+def test_cache_is_bounded_and_safe_for_concurrent_writers(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 50_000)
+    (tmp_path / "not ours").write_bytes(bytes(100_000))
+
+    def churn(number):
+        key = str(number % 20)
+        cache.store(tmp_path, key, key.encode() * 5000)
+        return cache.load(tmp_path, key) in (None, key.encode() * 5000)
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(churn, range(300)))
+    assert 0 < sum(status.st_size for _, status in cache.entries(tmp_path)) <= 50_000
+    assert (tmp_path / "not ours").exists()
+
+
+@pytest.mark.slow
+def test_warm_cache_in_a_new_process_needs_no_worker_and_no_lowering(tmp_path):
+    script = """
+        import psutil, sys, torch
+        from opaque_backend.program import on_cpu
+        if sys.argv[2] == "warm":
+            on_cpu.CpuExecutable._module = None
+        model = lambda x: torch.special.bessel_j0(x @ x).softmax(0)
+        run, x = torch.compile(model, backend="opaque_stablehlo", options={"cache_dir": sys.argv[1]}), torch.rand(4, 4)
+        torch.testing.assert_close(run(x), model(x))
+        print(len(psutil.Process().children()))
+        """
+    python(script, tmp_path, "cold")
+    assert python(script, tmp_path, "warm").strip() == "0"
