@@ -57,7 +57,7 @@ def test_black_box_is_never_run_and_stays_a_readable_custom_call(lowerer, tmp_pa
         next(row for row in text.splitlines() if word in row) for word in ("sine", "custom_call")
     )
     assert ": (tensor<4x3xf32>) -> tensor<4x3xf32>" in call
-    assert all(part in call for part in ("scale = 2.5", "sizes = array<i64: 1, 2>", 'mode = "a b"'))
+    assert all(part in call for part in ("scale = 2.5", "[1, 2]", 'mode = "a b"'))
     assert f'"inner"("{__file__}":{line + 1}:0)' in sine
     assert f'"inner"("{__file__}":{line + 2}:0)' in call
     assert (program.lowerer, [island.op for island in program.islands]) == (

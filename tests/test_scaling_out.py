@@ -137,7 +137,7 @@ def test_distributed_data_parallel_and_functional_collectives(tmp_path):
         class Model(torch.nn.Module):
             def __init__(self):
                 super().__init__()
-                self.layers = torch.nn.ModuleList(torch.nn.Linear(16, 16) for _ in range(3))
+                self.layers = torch.nn.ModuleList(torch.nn.Linear(600, 600) for _ in range(3))
             def forward(self, x):
                 for layer in self.layers:
                     x = my_op(layer(x))
@@ -145,8 +145,8 @@ def test_distributed_data_parallel_and_functional_collectives(tmp_path):
 
         def curve(wrap):
             torch.manual_seed(0)
-            model = torch.nn.parallel.DistributedDataParallel(Model(), bucket_cap_mb=0.001)
-            x, y = torch.randn(2, 2, 8, 16)[rank]
+            model = torch.nn.parallel.DistributedDataParallel(Model(), bucket_cap_mb=1)
+            x, y = torch.randn(2, 2, 8, 600)[rank]
             run, optimiser, losses = wrap(model), torch.optim.SGD(model.parameters(), 1.0), []
             for _ in range(15):
                 optimiser.zero_grad()

@@ -7,15 +7,18 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
+import jax
 import numpy as np
 import torch
 from jax import lax
 
 from opaque_backend.graph.plan import Plan
 from opaque_backend.lowering.artifacts import flatten
+from opaque_backend.lowering.dtypes import JAX_DTYPES
 from opaque_backend.lowering.regions import lower_regions
 from opaque_backend.program.stitch import CallIsland, Stitcher, raise_failed_check
 from opaque_backend.runtime import _bridge
+from opaque_backend.runtime.buffers import fed_type
 from opaque_backend.runtime.callbacks import BINDINGS
 from opaque_backend.runtime.host import HostCode, Span
 
@@ -93,6 +96,10 @@ class Executable(abc.ABC):
         module = self._module()
         flatten(module)
         return str(module)
+
+    def _fed_specs(self) -> list[Any]:
+        types = [fed_type(value.tensor, self.plan.order(value)) for value in self.plan.block.inputs]
+        return [jax.ShapeDtypeStruct(type.shape, JAX_DTYPES[type.dtype]) for type in types]
 
     def _main(self, call_island: CallIsland) -> Callable[..., list[Any]]:
         """It takes the fed inputs, then a token if it is given one."""

@@ -20,7 +20,6 @@ from opaque_backend.program.dumps import dump
 from opaque_backend.program.executable import XLA_OPTIONS, Executable
 from opaque_backend.program.progress import stage
 from opaque_backend.program.stitch import TOKEN
-from opaque_backend.runtime.buffers import fed_type
 from opaque_backend.runtime.client import cpu_device, route_to_bridge, tracing
 from opaque_backend.runtime.execution import Runner
 from opaque_backend.runtime.host import Span
@@ -44,9 +43,9 @@ class CpuExecutable(Executable):
         return timed
 
     def _module(self) -> Any:
-        types = [fed_type(value.tensor, self.plan.order(value)) for value in self.plan.block.inputs]
-        specs = [jax.ShapeDtypeStruct(type.shape, JAX_DTYPES[type.dtype]) for type in types]
-        return _lowered(self._main(_call_through_bridge), specs + [TOKEN] * self._has_islands)
+        return _lowered(
+            self._main(_call_through_bridge), self._fed_specs() + [TOKEN] * self._has_islands
+        )
 
     def _user_lowering_texts(self) -> list[str]:
         """What the bodies trace to, since their source says nothing of what they close over."""

@@ -17,7 +17,6 @@ from jax import lax
 from opaque_backend.errors import IslandError, UnavailableError
 from opaque_backend.graph.ir import Value, leaves
 from opaque_backend.graph.plan import Block, Island, Plan
-from opaque_backend.lowering.dtypes import JAX_DTYPES
 from opaque_backend.options import Options
 from opaque_backend.program.devices import Residents, as_numpy, find_device, lacking_dtypes, whole
 from opaque_backend.program.dumps import dump
@@ -26,6 +25,7 @@ from opaque_backend.program.host_route import addresses, host_callback
 from opaque_backend.program.progress import stage
 from opaque_backend.program.sharding import Sharding
 from opaque_backend.program.stitch import ISLAND_FAILED, TOKEN
+from opaque_backend.runtime.buffers import fed_view
 from opaque_backend.runtime.host import HostCode
 
 # A device runs one program at a time. Taking turns here lets a callback find its caller.
@@ -91,12 +91,8 @@ class DeviceExecutable(Executable):
         return self._sharding.of_input(position) if self._sharding else self._first_device
 
     def _lowered(self) -> Any:
-        specs = [
-            jax.ShapeDtypeStruct(
-                self.plan.held_shape(v), JAX_DTYPES[v.tensor.dtype], sharding=place
-            )
-            for v, place in zip(self.plan.block.inputs, self._places, strict=True)
-        ]
+        pairs = zip(self._fed_specs(), self._places, strict=True)
+        specs = [spec.update(sharding=place) for spec, place in pairs]
         # An update must fit the next call. XLA lays out the rest, or they stay on the one device.
         free = None if self._sharding else self._first_device
         results = [free] * len(self.plan.epilogue.operands) + list(map(self._place, self._updates))
@@ -131,7 +127,9 @@ class DeviceExecutable(Executable):
         home = next((r for r in (self._residents, self._constants) if slot in r.tensors), None)
         if home is not None and slot in home.arrays:
             return home.arrays[slot]
-        held = as_numpy(tensor.detach().permute(self.plan.order(value)).contiguous())
+        held = as_numpy(
+            fed_view(tensor.detach(), value.tensor, self.plan.order(value)).contiguous()
+        )
         # JAX's CPU devices would share the tensor's memory, which a resident must outlast.
         array = jax.make_array_from_callback(
             held.shape, place, (held.copy() if home else held).__getitem__

@@ -8,7 +8,7 @@ import torch
 
 from opaque_backend import private
 from opaque_backend.errors import IslandError
-from opaque_backend.graph.core import inverse, permuted
+from opaque_backend.graph.core import permuted
 from opaque_backend.graph.ir import TensorType
 from opaque_backend.graph.opaque import as_tensor
 from opaque_backend.graph.strides import with_strides
@@ -69,6 +69,10 @@ def fed_type(type: TensorType, order: Sequence[int]) -> TensorType:
     return TensorType.dense(permuted(once, order), type.dtype)
 
 
+def fed_view(tensor: torch.Tensor, type: TensorType, order: Sequence[int]) -> torch.Tensor:
+    return tensor[tuple(slice(None if stride else 1) for stride in type.strides)].permute(order)
+
+
 class Feeder:
     """Shows a program its input tensors.
 
@@ -78,8 +82,7 @@ class Feeder:
 
     def __init__(self, types: list[TensorType], orders: list[tuple[int, ...]], device: Any) -> None:
         self._types, self._orders, self._device = types, orders, device
-        self._fed = list(map(fed_type, types, orders))
-        self._layouts = list(map(dlpack_layout, self._fed))
+        self._layouts = list(map(dlpack_layout, map(fed_type, types, orders)))
         # The strides with which a tensor's memory is already what XLA reads.
         self._ready = [
             type.strides if type.order == order and 0 not in type.shape else None
@@ -120,10 +123,8 @@ class Feeder:
         return private.dlpack_managed_tensor_to_buffer(capsule, self._device, None)
 
     def _compact_copy(self, at: int, tensor: torch.Tensor) -> torch.Tensor:
-        type, fed, order = self._types[at], self._fed[at], self._orders[at]
+        type = self._types[at]
         if tensor.shape != type.shape:
             raise ValueError(f"An input of type {type} has become {tuple(tensor.shape)}.")
-        once = tuple(map(slice, permuted(fed.shape, inverse(order))))
-        return torch.empty(fed.shape, dtype=fed.dtype, device="cpu").copy_(
-            tensor[once].permute(order)
-        )
+        view = fed_view(tensor, type, self._orders[at])
+        return torch.empty(view.shape, dtype=type.dtype, device="cpu").copy_(view)
