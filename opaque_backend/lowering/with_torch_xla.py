@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import torch_xla
 import torch_xla.core.xla_builder as xb
-import torch_xla.core.xla_model as xm
 
 from opaque_backend.graph import core
 from opaque_backend.graph.core import Function, Instr
@@ -34,7 +33,7 @@ def lower(function: Function) -> bytes:
     computation = xb.Op.tuple(core.permuted(values, function.outputs), builder).build("region")
     placeholders = [xb.create_placeholder_tensor(instr.shape, instr.dtype) for instr in parameters]
     results = xb.xla_computation_as_func(computation, "region")(placeholders)
-    return bytes(xm.get_stablehlo_bytecode(results))
+    return bytes(torch_xla._XLAC._get_stablehlo(results, "CPU:0", [], True))
 
 
 def _shape(instr: Instr) -> Any:

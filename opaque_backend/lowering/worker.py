@@ -1,5 +1,6 @@
 """The process that torch-xla runs in. It reads lists of functions and answers with artifacts."""
 
+import importlib.util
 import os
 import pickle
 import sys
@@ -14,13 +15,22 @@ def _exit_with_parent(parent: int) -> None:
     os._exit(0)
 
 
+def _import_torch_xla_bare() -> None:
+    """Skips its `__init__`, which spends seconds on Dynamo, Inductor and looking for a TPU."""
+    importlib.import_module("torch")
+    spec = importlib.util.find_spec("torch_xla")
+    assert spec is not None
+    package = sys.modules["torch_xla"] = importlib.util.module_from_spec(spec)
+    vars(package)["_XLAC"] = importlib.import_module("_XLAC")
+    package._XLAC._init_xla_lazy_backend()
+
+
 def main() -> None:
     threading.Thread(target=_exit_with_parent, args=[int(sys.argv[1])], daemon=True).start()
     # Whatever torch-xla prints must not land in the answers.
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    # Lowering needs no device, and the TPU belongs to the parent.
-    sys.modules["libtpu"] = None  # type: ignore[assignment]
+    _import_torch_xla_bare()
     from opaque_backend.lowering import with_torch_xla
 
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]

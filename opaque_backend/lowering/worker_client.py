@@ -52,13 +52,23 @@ _lock = threading.Lock()
 _workers: dict[int, _Worker] = {}
 
 
+def _worker() -> _Worker:
+    if os.getpid() not in _workers:
+        _workers[os.getpid()] = _Worker()
+    return _workers[os.getpid()]
+
+
+def start_worker() -> None:
+    """Lets it import torch while the caller is still tracing."""
+    with _lock:
+        _worker()
+
+
 def lower_in_worker(functions: list[Function]) -> list[bytes]:
     with _lock:
         for _ in range(2):
-            if os.getpid() not in _workers:
-                _workers[os.getpid()] = _Worker()
             try:
-                answer = _workers[os.getpid()].ask(functions)
+                answer = _worker().ask(functions)
             except (EOFError, BrokenPipeError, pickle.UnpicklingError):
                 ending = stop_worker()
                 log.info("The torch-xla worker died: %s", ending)

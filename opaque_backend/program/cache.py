@@ -108,6 +108,11 @@ def entries(folder: Path) -> list[tuple[Path, os.stat_result]]:
     return sorted(found, key=lambda entry: -entry[1].st_mtime)
 
 
+def is_empty(folder: Path | None) -> bool:
+    """Whether the next program is sure to be a miss."""
+    return _entry(folder, "") is None or folder is None or not any(folder.glob(f"*{_SUFFIX}"))
+
+
 def _evict(folder: Path) -> None:
     total = 0
     for path, status in entries(folder):
