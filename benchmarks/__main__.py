@@ -17,7 +17,7 @@ from benchmarks import contenders, workloads
 from benchmarks.contenders import OURS
 from benchmarks.peak import fma_peak, processor
 
-_TURNS = 5
+_TURNS = 4
 # Long enough for the last contender's threads to stop spinning.
 _SETTLE_SECONDS = 0.05
 
@@ -35,31 +35,36 @@ class Figures:
         return statistics.median(self.turns)
 
 
-def _start(context, name, workload, empty_caches, expected):
+def _start(context, name, workload, empty_caches):
     ours, theirs = context.Pipe()
-    process = context.Process(target=contenders.serve, args=(theirs, name, workload, empty_caches))
-    process.start()
+    context.Process(target=contenders.serve, args=(theirs, name, workload, empty_caches)).start()
     theirs.close()
+    if empty_caches:
+        # A first call is timed only while nothing else runs.
+        ours.poll(None)
+    return ours
+
+
+def _first_answer(pipe, expected):
     try:
-        answer = ours.recv()
+        answer = pipe.recv()
     except EOFError:
         answer = "crashed"
     if isinstance(answer, str):
-        return Figures(answer), ours, None
+        return Figures(answer), expected
     first_call, results, tolerance, flops = answer
     expected = results if expected is None else expected
     error = np.linalg.norm(results - expected) / np.linalg.norm(expected)
     failure = "" if error <= tolerance else f"wrong result: relative error {error:.1e}"
-    return Figures(failure, first_call, flops), ours, expected
+    return Figures(failure, first_call, flops), expected
 
 
 def measure(context, workload, names, empty_caches):
-    figures, pipes, expected = {}, {}, None
-    for name in names:
-        figures[name], pipe, results = _start(context, name, workload, empty_caches, expected)
-        expected = results if expected is None else expected
-        if not figures[name].failure:
-            pipes[name] = pipe
+    started = {name: _start(context, name, workload, empty_caches) for name in names}
+    figures, expected = {}, None
+    for name, pipe in started.items():
+        figures[name], expected = _first_answer(pipe, expected)
+    pipes = {name: pipe for name, pipe in started.items() if not figures[name].failure}
     for _ in range(_TURNS):
         for name, pipe in pipes.items():
             time.sleep(_SETTLE_SECONDS)
@@ -76,7 +81,7 @@ def _lead(figures, *peers):
     return min(times) / figures[OURS].seconds if times and figures[OURS].turns else float("nan")
 
 
-def _row(workload, figures, peak):
+def _row(workload, figures, peak, empty_caches):
     def pair(field, unit, digits):
         found = (figures.get(name, Figures()) for name in (OURS, "inductor"))
         return " / ".join(
@@ -90,7 +95,7 @@ def _row(workload, figures, peak):
     leads = [f"{_lead(figures, *peers):.2f}" for peers in (["inductor"], ["eager", "inductor"])]
     flops, ours = figures["eager"].flops, figures[OURS]
     share = f"{flops / ours.seconds / peak:.0%}" if flops and ours.turns else "-"
-    return [workload, *times, *leads, share, pair("first_call", 1, 1), pair("peak_bytes", 2**20, 0)]
+    return [workload, *times, *leads, share, pair("peak_bytes", 2**20, 0), *[pair("first_call", 1, 1)] * empty_caches]
 
 
 def _print(cells):
@@ -114,14 +119,15 @@ def main():
     peak, notes, failed = fma_peak(), [], False
     print(f"{processor()}, FMA peak {peak / 1e9:.0f} GFLOP/s, torch {torch.__version__}\n")
     header = ["Workload", *(f"{name}, ms" for name in names), "x Inductor", "x faster of the two"]
-    header += ["of peak", "First call, s (ours / Inductor)", "Peak MiB (ours / Inductor)"]
+    header += ["of peak", "Peak MiB (ours / Inductor)"]
+    header += ["First call, s (ours / Inductor)"] * given.empty_caches
     _print(header), _print(["---"] * len(header))
     for group, members in workloads.GROUPS.items():
         leads = []
         for workload in members:
             if not given.only or {group, workload} & set(given.only):
                 figures = measure(context, workload, names, given.empty_caches)
-                _print(_row(workload, figures, peak))
+                _print(_row(workload, figures, peak, given.empty_caches))
                 leads.append(_lead(figures, "eager", "inductor"))
                 notes += [
                     f"{workload}, {name}: {f.failure}" for name, f in figures.items() if f.failure
@@ -129,7 +135,7 @@ def main():
                 failed |= bool(figures[OURS].failure)
         if len(leads) > 1:
             mean = f"**{np.exp(np.mean(np.log(leads))):.2f}**"
-            _print([f"**{group}**, geometric mean", *[""] * (len(names) + 1), mean, "", "", ""])
+            _print([f"**{group}**, geometric mean", *[""] * (len(names) + 1), mean, "", ""])
     print("", *notes, sep="\n")
     return failed
 

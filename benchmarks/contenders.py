@@ -26,7 +26,7 @@ _BURST_SECONDS = 0.25
 def _onnx_runtime(case, scratch):
     import onnxruntime
 
-    if case.kind != "inference" or next(case.model.parameters()).dtype != torch.float32:
+    if case.kind != "inference" or any(w.dtype != torch.float32 for w in case.model.parameters()):
         raise NotImplementedError("float32 inference only")
     torch.onnx.export(case.model, case.inputs, f"{scratch}/model.onnx", dynamo=True, verbose=False)
     settings = onnxruntime.SessionOptions()

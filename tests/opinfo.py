@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 from torch.testing._internal import common_methods_invocations
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from opaque_backend.lowering.regions import choose_lowerer
 from opaque_backend.program.islands import islands_of
@@ -199,7 +199,7 @@ def _check_entry(op, kind, options, count):
             else _check(op, group, "opaque_stablehlo", options)
         ):
             if not _check(op, group, "aot_eager"):
-                return Outcome("wrong", form, f"{fault} <- {group[0].summary()[:500]}")
+                return Outcome("wrong", form, f"{fault} <- {str(tree_map_only(torch.Tensor, torch.Tensor.size, (group[0].input, group[0].args, group[0].kwargs)))[:300]}")
             excused = fault
     return Outcome("torch's fault", form, excused)
 

@@ -10,7 +10,7 @@ from support import compiled, watching
 from torch.testing._internal.common_modules import module_db
 from torch.testing._internal.custom_op_db import custom_op_db
 from torch.testing._internal.hop_db import hop_db
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -39,9 +39,8 @@ def test_custom_ops_and_higher_order_ops(op):
 
 
 def module_outcome(module, sample, wrap):
-    module, (args, kwargs) = copy.deepcopy(
-        (module, (sample.forward_input.args, sample.forward_input.kwargs))
-    )
+    module, given = copy.deepcopy(module), (sample.forward_input.args, sample.forward_input.kwargs)
+    args, kwargs = tree_map_only(torch.Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad), given)
     torch.compiler.reset()
     torch.manual_seed(0)
     results = [
@@ -60,11 +59,12 @@ def test_modules(info):
     settings = {"device": "cpu", "dtype": torch.float32, "requires_grad": True, "training": True}
     sample = info.module_inputs_func(info, **settings)[0]
     module = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs)
+    module.to(torch.float32)
     if info.is_lazy:
         module(*sample.forward_input.args, **sample.forward_input.kwargs)
     expected = module_outcome(module, sample, lambda run: run)
     with torch._dynamo.config.patch(allow_rnn=True), watching() as programs:
         actual = module_outcome(module, sample, lambda run: compiled(run, fullgraph=False))
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
-    # Dynamo does not capture the loss whose lengths decide its work.
-    assert programs or info.module_cls is torch.nn.CTCLoss
+    # Dynamo does not capture the losses that branch on their data.
+    assert programs or info.module_cls in (torch.nn.CTCLoss, torch.nn.GaussianNLLLoss)

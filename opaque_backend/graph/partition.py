@@ -27,6 +27,7 @@ from opaque_backend.options import Options
 
 SYMBOLIC_RUN = "opaque_backend::symbolic_ops"
 HOST_READ = "opaque_backend::read"
+MAX_REGION_CALLS = 1000
 FORCED = "listed in opaque_ops"
 
 # Above this, saving a copy matters more than saving a Python frame.
@@ -176,7 +177,7 @@ class _Splitter:
             self._bring_to_xla(operand)
         steps = self._block.steps
         region = self._open.get(steps[-1]) if steps and isinstance(steps[-1], Region) else None
-        if region is None:
+        if region is None or len(region.region.calls) >= MAX_REGION_CALLS:
             region = OpenRegion(self._policy.portable)
             self._open[region.region] = region
             steps.append(region.region)

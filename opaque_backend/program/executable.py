@@ -11,7 +11,9 @@ import jax
 import numpy as np
 import torch
 from jax import lax
+from jax.experimental.scheduling_groups import xla_metadata_call
 
+from opaque_backend.graph.partition import MAX_REGION_CALLS
 from opaque_backend.graph.plan import Plan
 from opaque_backend.lowering.artifacts import flatten
 from opaque_backend.lowering.dtypes import JAX_DTYPES
@@ -29,6 +31,10 @@ XLA_OPTIONS: dict[str, Any] = {"xla_allow_excess_precision": False}
 # Its first argument is the CompiledGraph, or None for a Program.
 Observer = Callable[[Any, "Executable", Sequence[Any]], Any]
 OBSERVER: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("observer", default=None)
+
+# XLA orders the kernels of one function in more than quadratic time, so a larger program keeps
+# its full regions as functions of their own.
+_MAX_INLINED_CALLS = 4000
 
 _profiler = torch.autograd.profiler
 
@@ -104,6 +110,9 @@ class Executable(abc.ABC):
     def _main(self, call_island: CallIsland) -> Callable[..., list[Any]]:
         """It takes the fed inputs, then a token if it is given one."""
         regions = lower_regions(self.plan, self.lowerer, self._user_lowerings)
+        if sum(len(region.calls) for region in regions) > _MAX_INLINED_CALLS:
+            apart = functools.partial(xla_metadata_call, inlineable="false")
+            regions = {r: apart(run) if len(r.calls) >= MAX_REGION_CALLS else run for r, run in regions.items()}
         stitcher = Stitcher(self.plan, regions, call_island)
         held = [stitcher.type(value).shape for value in self.plan.block.inputs]
 
