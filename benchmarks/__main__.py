@@ -95,7 +95,14 @@ def _row(workload, figures, peak, empty_caches):
     leads = [f"{_lead(figures, *peers):.2f}" for peers in (["inductor"], ["eager", "inductor"])]
     flops, ours = figures["eager"].flops, figures[OURS]
     share = f"{flops / ours.seconds / peak:.0%}" if flops and ours.turns else "-"
-    return [workload, *times, *leads, share, pair("peak_bytes", 2**20, 0), *[pair("first_call", 1, 1)] * empty_caches]
+    return [
+        workload,
+        *times,
+        *leads,
+        share,
+        pair("peak_bytes", 2**20, 0),
+        *[pair("first_call", 1, 1)] * empty_caches,
+    ]
 
 
 def _print(cells):

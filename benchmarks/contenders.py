@@ -57,6 +57,16 @@ def _frozen_inductor(case, scratch):
     return _compiled()(case, scratch)
 
 
+def _loaded(case, scratch):
+    import opaque_backend as ob
+
+    if case.kind != "inference":
+        raise NotImplementedError("inference only")
+    ob.export(case.model, case.inputs).save(f"{scratch}/model")
+    program = ob.load(f"{scratch}/model")
+    return lambda: program(*case.inputs)
+
+
 CONTENDERS = {
     "eager": lambda case, _: workloads.runner(case, lambda model: model),
     "inductor": _compiled(),
@@ -65,6 +75,7 @@ CONTENDERS = {
     OURS: _compiled(backend="opaque_stablehlo"),
     "inductor-frozen": _frozen_inductor,
     f"{OURS}-frozen": _compiled(backend="opaque_stablehlo", options={"freeze": True}),
+    f"{OURS}-loaded": _loaded,
     f"{OURS}-jax": _compiled(backend="opaque_stablehlo", options={"lowerer": "jax"}),
 }
 

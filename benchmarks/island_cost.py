@@ -2,12 +2,15 @@
 
 import statistics
 
+import jax
+import numpy as np
 import torch
 
 from benchmarks import ops
 from benchmarks.contenders import median_seconds
 from benchmarks.peak import processor
 from benchmarks.workloads import Chain
+from opaque_backend.report.session import observing
 
 
 def _compiled(model, x, **options):
@@ -24,8 +27,6 @@ def _microseconds(runs):
 
 def _bound(model, x, **options):
     """The compiled graph alone, so that several can be alive at once."""
-    from opaque_backend.report.session import observing
-
     calls = []
     with observing(
         lambda _, executable, inputs: calls.append((executable, inputs[:])) or executable(inputs)
@@ -33,6 +34,34 @@ def _bound(model, x, **options):
         _compiled(model, x, **options)
     executable, inputs = calls[0]
     return lambda: executable(inputs)
+
+
+def _host_route(shape):
+    """One island and a multiply-add on a JAX device, beside `jax.pure_callback` on the same work."""
+    x, device = torch.randn(shape), jax.devices()[0]
+
+    def plain(length):
+        def chain(x):
+            for _ in range(length):
+                x = (
+                    jax.pure_callback(lambda x: np.asarray(x) / (1 + np.abs(np.asarray(x))), x, x)
+                    * 1.5
+                    + 0.25
+                )
+            return x
+
+        run = jax.jit(chain)
+        return lambda: np.asarray(run(jax.device_put(x.numpy(), device)))
+
+    ours = [_bound(Chain(ops.softsign, length), x, device=device) for length in (1, 11)]
+    transfers = _bound(Chain(torch.neg, 1), x, device=device)
+    ours_1, ours_11, jax_1, jax_11, crossing = _microseconds(
+        [*ours, plain(1), plain(11), transfers]
+    )
+    print(
+        f"Host island on {shape}, body included: {(ours_11 - ours_1) / 10:.0f} us; pure_callback: "
+        f"{(jax_11 - jax_1) / 10:.0f} us; a call that only transfers it in and out: {crossing:.0f} us"
+    )
 
 
 def main():
@@ -52,6 +81,8 @@ def main():
     print(
         f"Handoff to the calling thread and back, once a call: {python_1 - python_each - no_island:.1f} us"
     )
+    _host_route((8, 8))
+    _host_route((512, 1024))
 
 
 if __name__ == "__main__":

@@ -13,8 +13,8 @@ from opaque_backend.graph.importer import import_graph
 from opaque_backend.graph.protect import protect
 from opaque_backend.lowering.regions import choose_lowerer
 from opaque_backend.lowering.worker_client import start_worker
-from opaque_backend.program import cache
 from opaque_backend.options import Options
+from opaque_backend.program import cache
 from opaque_backend.program.frozen import FrozenGraph
 from opaque_backend.program.progress import showing_progress
 from opaque_backend.program.specialise import CompiledGraph, Origin
@@ -32,7 +32,11 @@ def opaque_stablehlo(
         raise OptionError(f"mode={mode!r} belongs to Inductor. This backend takes options= only.")
     parsed = Options.parse(options)
     origin = Origin()
-    if choose_lowerer(parsed.lowerer) == "torch_xla" and cache.is_empty(parsed.cache_dir) and not lost_to_fork():
+    if (
+        choose_lowerer(parsed.lowerer) == "torch_xla"
+        and cache.is_empty(parsed.cache_dir)
+        and not lost_to_fork()
+    ):
         start_worker()
 
     def compiler(kind: str) -> Callable[..., Any]:

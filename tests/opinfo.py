@@ -199,7 +199,11 @@ def _check_entry(op, kind, options, count):
             else _check(op, group, "opaque_stablehlo", options)
         ):
             if not _check(op, group, "aot_eager"):
-                return Outcome("wrong", form, f"{fault} <- {str(tree_map_only(torch.Tensor, torch.Tensor.size, (group[0].input, group[0].args, group[0].kwargs)))[:300]}")
+                return Outcome(
+                    "wrong",
+                    form,
+                    f"{fault} <- {str(tree_map_only(torch.Tensor, torch.Tensor.size, (group[0].input, group[0].args, group[0].kwargs)))[:300]}",
+                )
             excused = fault
     return Outcome("torch's fault", form, excused)
 

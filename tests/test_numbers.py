@@ -13,12 +13,9 @@ pytestmark = pytest.mark.semantics
 
 SPECIALS = [0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 2.5, -3.5, 49.0, 88.0, 100.0, -80.0, 1e30, -1e30]
 SPECIALS += [1e-5, math.inf, -math.inf, math.nan]
-UNARY = """abs neg exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan tanh sinh cosh asin acos atan
-asinh acosh atanh erf sigmoid relu floor ceil trunc round frac sign signbit reciprocal isfinite isinf isnan
-nan_to_num square logit""".split()
-BINARY = """add sub mul div maximum minimum fmax fmin atan2 pow fmod remainder floor_divide copysign eq lt
-logaddexp xlogy""".split()
-ACTIVATIONS = "silu softplus elu leaky_relu hardtanh hardswish hardsigmoid logsigmoid mish".split()
+UNARY = ["abs", "neg", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "sin", "cos", "tan", "tanh", "sinh", "cosh", "asin", "acos", "atan", "asinh", "acosh", "atanh", "erf", "sigmoid", "relu", "floor", "ceil", "trunc", "round", "frac", "sign", "signbit", "reciprocal", "isfinite", "isinf", "isnan", "nan_to_num", "square", "logit"]
+BINARY = ["add", "sub", "mul", "div", "maximum", "minimum", "fmax", "fmin", "atan2", "pow", "fmod", "remainder", "floor_divide", "copysign", "eq", "lt", "logaddexp", "xlogy"]
+ACTIVATIONS = ["silu", "softplus", "elu", "leaky_relu", "hardtanh", "hardswish", "hardsigmoid", "logsigmoid", "mish"]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])

@@ -40,7 +40,9 @@ def test_custom_ops_and_higher_order_ops(op):
 
 def module_outcome(module, sample, wrap):
     module, given = copy.deepcopy(module), (sample.forward_input.args, sample.forward_input.kwargs)
-    args, kwargs = tree_map_only(torch.Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad), given)
+    args, kwargs = tree_map_only(
+        torch.Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad), given
+    )
     torch.compiler.reset()
     torch.manual_seed(0)
     results = [

@@ -44,7 +44,7 @@ _BUILTINS: dict[str, Any] = {
     **{name: getattr(math, name) for name in ("ceil", "floor", "trunc", "sqrt")},
     **{
         f"sym_{name}": getattr(torch, f"sym_{name}")
-        for name in "float int ite max min not sqrt sum".split()
+        for name in ["float", "int", "ite", "max", "min", "not", "sqrt", "sum"]
     },
     "copy_storage": private.clone_preserve_strides,
     "copy_strides": with_strides,

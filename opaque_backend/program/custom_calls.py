@@ -38,8 +38,7 @@ def _attribute(argument: Any) -> Any:
     if isinstance(argument, bool | str):
         return argument
     if all(type(part) is float or (type(part) is int and abs(part) < 2**63) for part in parts):
-        flat = not isinstance(argument, list | tuple) or list(argument) == parts
-        if flat:
+        if parts == (list(argument) if isinstance(argument, list | tuple) else [argument]):
             return tuple(parts) if isinstance(argument, list | tuple) else argument
     printable = all(
         type(part).__module__ in ("builtins", "torch", Expr.__module__) for part in parts

@@ -112,7 +112,10 @@ class Executable(abc.ABC):
         regions = lower_regions(self.plan, self.lowerer, self._user_lowerings)
         if sum(len(region.calls) for region in regions) > _MAX_INLINED_CALLS:
             apart = functools.partial(xla_metadata_call, inlineable="false")
-            regions = {r: apart(run) if len(r.calls) >= MAX_REGION_CALLS else run for r, run in regions.items()}
+            regions = {
+                r: apart(run) if len(r.calls) >= MAX_REGION_CALLS else run
+                for r, run in regions.items()
+            }
         stitcher = Stitcher(self.plan, regions, call_island)
         held = [stitcher.type(value).shape for value in self.plan.block.inputs]
 
