@@ -37,7 +37,7 @@ def _bound(model, x, **options):
 
 
 def _host_route(shape):
-    """One island and a multiply-add on a JAX device, beside `jax.pure_callback` on the same work."""
+    """One island and a multiply-add on a JAX device, beside `jax.pure_callback`."""
     x, device = torch.randn(shape), jax.devices()[0]
 
     def plain(length):
@@ -60,7 +60,8 @@ def _host_route(shape):
     )
     print(
         f"Host island on {shape}, body included: {(ours_11 - ours_1) / 10:.0f} us; pure_callback: "
-        f"{(jax_11 - jax_1) / 10:.0f} us; a call that only transfers it in and out: {crossing:.0f} us"
+        f"{(jax_11 - jax_1) / 10:.0f} us; a call that only transfers it in and out: "
+        f"{crossing:.0f} us"
     )
 
 
@@ -73,13 +74,16 @@ def main():
     python_each = (python_41 - python_1) / 40
     print(processor())
     print(
-        f"Python island and a multiply-add, beyond its body of {python_body:.1f} us: {python_each - python_body:.1f} us"
+        f"Python island and a multiply-add, beyond its body of {python_body:.1f} us: "
+        f"{python_each - python_body:.1f} us"
     )
     print(
-        f"C++ island and a multiply-add, body included (from Python: {cpp_body:.1f} us): {(cpp_41 - cpp_1) / 40:.1f} us"
+        f"C++ island and a multiply-add, body included (from Python: {cpp_body:.1f} us): "
+        f"{(cpp_41 - cpp_1) / 40:.1f} us"
     )
     print(
-        f"Handoff to the calling thread and back, once a call: {python_1 - python_each - no_island:.1f} us"
+        "Handoff to the calling thread and back, once a call: "
+        f"{python_1 - python_each - no_island:.1f} us"
     )
     _host_route((8, 8))
     _host_route((512, 1024))

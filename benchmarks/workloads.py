@@ -24,7 +24,7 @@ class Case:
 
     @property
     def tolerance(self):
-        """The relative error that rounding explains. A ReLU that flips changes a gradient by more."""
+        """The relative error that rounding explains. A ReLU that flips moves a gradient most."""
         half = any(weight.dtype == torch.bfloat16 for weight in self.model.parameters())
         return 3e-2 if half else 1e-2 if self.kind == "training" else 1e-4
 

@@ -19,7 +19,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 def pytest_addoption(parser):
     parser.addoption(
         "--device",
-        help="run the semantics suite on the host route of this JAX device, such as tpu, gpu or cpu:1",
+        help="run the semantics suite on this JAX device, such as tpu, gpu or cpu:1",
     )
 
 

@@ -199,11 +199,9 @@ def _check_entry(op, kind, options, count):
             else _check(op, group, "opaque_stablehlo", options)
         ):
             if not _check(op, group, "aot_eager"):
-                return Outcome(
-                    "wrong",
-                    form,
-                    f"{fault} <- {str(tree_map_only(torch.Tensor, torch.Tensor.size, (group[0].input, group[0].args, group[0].kwargs)))[:300]}",
-                )
+                given = group[0].input, group[0].args, group[0].kwargs
+                shapes = str(tree_map_only(torch.Tensor, torch.Tensor.size, given))
+                return Outcome("wrong", form, f"{fault} <- {shapes[:300]}")
             excused = fault
     return Outcome("torch's fault", form, excused)
 
@@ -214,7 +212,8 @@ def _write_docs(outcomes, lowerer, count):
         "# Supported ops",
         "",
         "Every op runs. This page says which ones lower to StableHLO, and which become islands.",
-        f"`python tests/opinfo.py --write-docs` wrote it from PyTorch's OpInfo database, with torch "
+        "`python tests/opinfo.py --write-docs` wrote it from PyTorch's OpInfo database, "
+        "with torch "
         f"{torch.__version__} and the `{lowerer}` lowerer, comparing up to {count} samples of each "
         "entry with eager. An entry counts as lowered only if none of its samples has an island.",
         "",
@@ -228,8 +227,10 @@ def _write_docs(outcomes, lowerer, count):
         lines.append(f"| {value} | " + " | ".join(map(str, counts)) + " |")
     lines += [
         "",
-        '"grad" is float32 with gradients. "torch\'s fault" means that `backend="aot_eager"` differs '
-        'from eager too. "Not captured" means that Dynamo broke the graph or found nothing to compute.',
+        '"grad" is float32 with gradients. "torch\'s fault" means that '
+        '`backend="aot_eager"` differs '
+        'from eager too. "Not captured" means that Dynamo broke the graph or found nothing '
+        "to compute.",
     ]
     groups = collections.defaultdict(list)
     for name, outcome in outcomes["float32"].items():

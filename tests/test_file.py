@@ -20,7 +20,7 @@ FORMAT_1 = Path(__file__).parent / "data" / "format-1.program"
 
 
 class Tied(nn.Module):
-    """tests/data/format-1.program is this model with seed 0, on torch 2.9, for any length up to 64."""
+    """tests/data/format-1.program is this model, saved on torch 2.9 for lengths up to 64."""
 
     def __init__(self):
         super().__init__()
@@ -285,7 +285,7 @@ def test_loading_500_megabytes_holds_them_once(tmp_path):
     printed = python(
         """
         import sys, torch, opaque_backend as ob
-        def peak(): return next(int(row.split()[1]) for row in open("/proc/self/status") if "VmHWM" in row) >> 10
+        def peak(): return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) >> 10
         load, before = ob.load, peak()
         load(sys.argv[1])(torch.ones(1, 4096))
         print(peak() - before)

@@ -13,20 +13,23 @@ pytestmark = pytest.mark.semantics
 
 SPECIALS = [0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 2.5, -3.5, 49.0, 88.0, 100.0, -80.0, 1e30, -1e30]
 SPECIALS += [1e-5, math.inf, -math.inf, math.nan]
-UNARY = ["abs", "neg", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "sin", "cos", "tan", "tanh", "sinh", "cosh", "asin", "acos", "atan", "asinh", "acosh", "atanh", "erf", "sigmoid", "relu", "floor", "ceil", "trunc", "round", "frac", "sign", "signbit", "reciprocal", "isfinite", "isinf", "isnan", "nan_to_num", "square", "logit"]
-BINARY = ["add", "sub", "mul", "div", "maximum", "minimum", "fmax", "fmin", "atan2", "pow", "fmod", "remainder", "floor_divide", "copysign", "eq", "lt", "logaddexp", "xlogy"]
-ACTIVATIONS = ["silu", "softplus", "elu", "leaky_relu", "hardtanh", "hardswish", "hardsigmoid", "logsigmoid", "mish"]
+UNARY = """abs neg exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan tanh sinh cosh asin
+acos atan asinh acosh atanh erf sigmoid relu floor ceil trunc round frac sign signbit reciprocal
+isfinite isinf isnan nan_to_num square logit"""
+BINARY = """add sub mul div maximum minimum fmax fmin atan2 pow fmod remainder floor_divide
+copysign eq lt logaddexp xlogy"""
+ACTIVATIONS = "silu softplus elu leaky_relu hardtanh hardswish hardsigmoid logsigmoid mish"
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 def test_special_values_elementwise(dtype, lowerer):
     x = torch.tensor(SPECIALS, dtype=dtype)
-    unary = [name for name in UNARY if (name, dtype) != ("erf", torch.float64)]
+    unary = [name for name in UNARY.split() if (name, dtype) != ("erf", torch.float64)]
 
     def model(x, column, row):
         results = {name: getattr(torch, name)(x) for name in unary}
-        results |= {name: getattr(F, name)(x) for name in ACTIVATIONS}
-        results |= {name: getattr(torch, name)(column, row) for name in BINARY}
+        results |= {name: getattr(F, name)(x) for name in ACTIVATIONS.split()}
+        results |= {name: getattr(torch, name)(column, row) for name in BINARY.split()}
         return results | {
             "root": x**0.5,
             "clamp": x.clamp(min=0),

@@ -106,7 +106,8 @@ def test_mesh_across_two_processes():
         rank, address = int(sys.argv[1]), f"127.0.0.1:{sys.argv[2]}"
         jax.config.update("jax_platforms", "cpu")
         jax.distributed.initialize(
-            address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
+            address, 2, rank, cluster_detection_method="deactivate",
+            coordinator_bind_address=address
         )
         # Gloo would otherwise listen on whatever the machine's name resolves to.
         make = _jax.make_gloo_tcp_collectives
@@ -116,7 +117,8 @@ def test_mesh_across_two_processes():
         expected, program = model(x), ob.export(model, (x,), lowerer="jax")
         seen.clear()
         for per_shard in ({}, {spy: P("data")}):
-            torch.testing.assert_close(program.shard(mesh(data=2), {"x": P("data")}, per_shard)(x), expected)
+            sharded = program.shard(mesh(data=2), {"x": P("data")}, per_shard)
+            torch.testing.assert_close(sharded(x), expected)
         print(seen)
         """,
         port,
@@ -131,8 +133,8 @@ def test_distributed_data_parallel_and_functional_collectives(tmp_path):
         import sys, torch, torch.distributed as dist
         import torch.distributed._functional_collectives as collectives
         from support import compiled, my_op, watching
-        rank = int(sys.argv[1])
-        dist.init_process_group("gloo", init_method=f"file://{sys.argv[2]}", rank=rank, world_size=2)
+        rank, store = int(sys.argv[1]), f"file://{sys.argv[2]}"
+        dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
 
         class Model(torch.nn.Module):
             def __init__(self):

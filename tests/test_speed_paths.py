@@ -216,7 +216,8 @@ def test_xlas_thread_pool_follows_torchs():
         """
         import glob, torch
         torch.set_num_threads(1)
-        torch.compile(torch.mm, backend="opaque_stablehlo", options={"lowerer": "jax"})(*torch.ones(2, 300, 300))
+        run = torch.compile(torch.mm, backend="opaque_stablehlo", options={"lowerer": "jax"})
+        run(*torch.ones(2, 300, 300))
         print(sum("XLAEigen" in open(name).read() for name in glob.glob("/proc/self/task/*/comm")))
         """
     )
@@ -326,7 +327,8 @@ def test_warm_cache_in_a_new_process_needs_no_worker_and_no_lowering(tmp_path):
         if sys.argv[2] == "warm":
             on_cpu.CpuExecutable._module = None
         model = lambda x: torch.special.bessel_j0(x @ x).softmax(0)
-        run, x = torch.compile(model, backend="opaque_stablehlo", options={"cache_dir": sys.argv[1]}), torch.rand(4, 4)
+        run = torch.compile(model, backend="opaque_stablehlo", options={"cache_dir": sys.argv[1]})
+        x = torch.rand(4, 4)
         torch.testing.assert_close(run(x), model(x))
         print(len(psutil.Process().children()))
         """

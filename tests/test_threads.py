@@ -153,7 +153,8 @@ def test_dataloader_workers_forked_after_a_compile():
         class Items(torch.utils.data.Dataset):
             def __len__(self): return 4
             def __getitem__(self, at): return run(data[at]) + unseen(data[at])
-        loader = torch.utils.data.DataLoader(Items(), num_workers=2, multiprocessing_context="fork", timeout=120)
+        settings = {"num_workers": 2, "multiprocessing_context": "fork", "timeout": 120}
+        loader = torch.utils.data.DataLoader(Items(), **settings)
         for x, got in zip(data, loader):
             torch.testing.assert_close(got[0], run(x) + x.cos().sum())
             print("same")
@@ -179,7 +180,8 @@ def test_no_global_setting_changes():
                 logging.root.level, torch.get_num_threads(), torch.get_rng_state().tolist(),
             )
         before = settings()
-        torch.compile(model, backend="opaque_stablehlo")(torch.ones(4, requires_grad=True)).backward()
+        run = torch.compile(model, backend="opaque_stablehlo")
+        run(torch.ones(4, requires_grad=True)).backward()
         print(settings() == before, "torch_xla" in sys.modules)
         jax.config.update("jax_num_cpu_devices", 3)  # Refused once JAX's own backends have started.
         print(jax.device_count("cpu"), jax.numpy.ones(1).dtype)

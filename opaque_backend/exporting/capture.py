@@ -141,7 +141,8 @@ def _with_backward_traced(example: _Example) -> nn.Module:
     """torch.export cannot see into autograd, so a training step is first traced below it."""
     if example.dynamic_shapes:
         raise ExportError(
-            "A model that takes gradients is traced for fixed sizes, so it cannot keep dynamic_shapes."
+            "A model that takes gradients is traced for fixed sizes, so it cannot keep "
+            "dynamic_shapes."
         )
     model, results = example.model, []
     leaves, inputs = private.tree_flatten((example.args, example.kwargs))

@@ -1,4 +1,4 @@
-"""The StableHLO of an export: one artifact for each region, and the whole program for other tools."""
+"""The StableHLO of an export: an artifact for each region, and one for the whole program."""
 
 import contextlib
 import functools
@@ -97,7 +97,8 @@ def _explained() -> Iterator[None]:
         yield
     except jax.core.InconclusiveDimensionOperation as error:
         raise ExportError(
-            f"The dynamic sizes' ranges do not settle a shape. Narrow them with Dim(min=, max=).\n{error}"
+            "The dynamic sizes' ranges do not settle a shape. Narrow them with Dim(min=, "
+            f"max=).\n{error}"
         ) from error
 
 

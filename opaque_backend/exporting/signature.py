@@ -130,9 +130,9 @@ class Signature:
     def sizes(self, flat: Sequence[Any], tensor: Any = torch.Tensor) -> dict[str, int]:
         """The symbols' values, if the inputs are ones that the program was made for."""
         for at, (given, wanted) in enumerate(zip(flat, self.inputs, strict=True)):
-            if isinstance(wanted, TensorType):
-                if not isinstance(given, tensor) or len(given.shape) != len(wanted.shape):
-                    raise self._mismatch(at, given, wanted)
+            rank = len(given.shape) if isinstance(given, tensor) else None
+            if isinstance(wanted, TensorType) and rank != len(wanted.shape):
+                raise self._mismatch(at, given, wanted)
         sizes = {}
         for symbol in self.symbols:
             size = sizes[symbol.name] = symbol.read(flat)
@@ -165,7 +165,8 @@ class Signature:
 
     def _mismatch(self, at: int, given: Any, wanted: Any) -> InputError:
         if hasattr(given, "shape"):
-            given = f"{TensorType(tuple(given.shape), given.dtype, ())} on {getattr(given, 'device', 'JAX')}"
+            place = f" on {given.device}" if isinstance(given, torch.Tensor) else ""
+            given = f"{TensorType(tuple(given.shape), given.dtype, ())}{place}"
         return InputError(
             f"{self.paths[at]} must be {wanted}, as it was at export, but is {given}."
         )

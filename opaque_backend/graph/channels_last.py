@@ -41,6 +41,10 @@ def _twin_of(value: Value) -> Value:
 def channels_last(graph: Graph, kept: Collection[str]) -> Graph:
     twins = {v: v for v in graph.inputs if _is_image(v) and v.tensor.order == _ORDER}
     calls: list[Call] = []
+
+    def twin_or_itself(value: Value) -> Value:
+        return twins.get(value, value)
+
     for call in graph.calls:
         convolves = call.placed and call.name.startswith("aten::convolution")
         if convolves and _is_image(call.args[0]):
@@ -60,10 +64,8 @@ def channels_last(graph: Graph, kept: Collection[str]) -> Graph:
             calls.append(call)
             continue
         made = {image: _twin_of(image) for image in images}
-        twins |= made
-        args, kwargs, result = mapped(
-            (call.args, call.kwargs, call.result), lambda value: twins.get(value, value), Value
-        )
+        twins.update(made)
+        args, kwargs, result = mapped((call.args, call.kwargs, call.result), twin_or_itself, Value)
         calls.append(dataclasses.replace(call, args=args, kwargs=kwargs, result=result))
         calls += [call.derive(aten.clone.default, [twin], image) for image, twin in made.items()]
     return graph.with_calls(calls)

@@ -36,7 +36,7 @@ class _Run(NamedTuple):
 
 
 def _runs_while_tracing(op: Any) -> bool:
-    """C++ registered for every device at once. Torch runs it on fake tensors, fixing their sizes."""
+    """C++ registered for every device. Torch runs it on fake tensors, which fixes their sizes."""
     pattern = r"^CompositeImplicitAutograd\[alias\]: registered at .*\.c(c|pp|xx):"
     return bool(re.search(pattern, private._dispatch_dump(op.name()), re.MULTILINE))
 
@@ -165,7 +165,8 @@ class _Probe:
             if sizes.keys() != known or any(sizes[v] != size for v, size in fixed.items()):
                 raise FakeInferenceError(
                     f"The fake kernel of {name} was inferred for tensors of ranks "
-                    f"{list(ranks.values())} and int arguments {list(fixed.values()) or 'of any value'}. "
+                    f"{list(ranks.values())} and int arguments "
+                    f"{list(fixed.values()) or 'of any value'}. "
                     "Call ob.infer_fake with arguments like these, or write a fake kernel."
                 )
             rules = zip(formulas, follows, strict=True)

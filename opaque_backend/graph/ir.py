@@ -117,7 +117,7 @@ class Call:
     # Set where a pass wants an island although the op could be lowered.
     placed: str = ""
 
-    @property
+    @functools.cached_property
     def operands(self) -> list[Value]:
         return list(dict.fromkeys(leaves((self.args, self.kwargs), Value)))
 

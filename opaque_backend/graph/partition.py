@@ -273,13 +273,14 @@ class _Splitter:
 
     def _joined_with_previous(self, island: Island) -> Island:
         previous = self._block.steps[-2:][0]
-        if isinstance(previous, Island) and previous is not island:
-            if previous.name == island.name == SYMBOLIC_RUN:
-                previous.calls += island.calls
-                previous.operands += island.operands
-                self._block.steps.pop()
-                return previous
-        return island
+        if not isinstance(previous, Island) or previous is island:
+            return island
+        if not previous.name == island.name == SYMBOLIC_RUN:
+            return island
+        previous.calls += island.calls
+        previous.operands += island.operands
+        self._block.steps.pop()
+        return previous
 
     def _route(self, call: Call) -> str:
         route, values = self._policy.direct_route(call), call.operands + call.results

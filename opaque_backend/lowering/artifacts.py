@@ -1,4 +1,4 @@
-"""StableHLO portable artifacts: tidying, reading and specialising them, and calling one from JAX."""
+"""StableHLO artifacts: tidying, reading and specialising them, and calling one from JAX."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -37,9 +37,10 @@ def _attribute(argument: Any) -> Any:
         return None
     if isinstance(argument, bool | str):
         return argument
-    if all(type(part) is float or (type(part) is int and abs(part) < 2**63) for part in parts):
-        if parts == (list(argument) if isinstance(argument, list | tuple) else [argument]):
-            return tuple(parts) if isinstance(argument, list | tuple) else argument
+    numbers = all(type(x) is float or (type(x) is int and abs(x) < 2**63) for x in parts)
+    listed = isinstance(argument, list | tuple)
+    if numbers and parts == (list(argument) if listed else [argument]):
+        return tuple(parts) if listed else argument
     printable = all(
         type(part).__module__ in ("builtins", "torch", Expr.__module__) for part in parts
     )

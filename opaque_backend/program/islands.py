@@ -8,7 +8,7 @@ from opaque_backend.graph.placement import FASTER_IN_ATEN
 from opaque_backend.graph.plan import Plan
 
 _REMEDIES = {
-    normalise.CUSTOM_OP: "List it in inline_ops if it only wraps torch code, or use ob.register_lowering.",
+    normalise.CUSTOM_OP: "Use inline_ops if it wraps torch code, or ob.register_lowering.",
     normalise.PYTHON_FUNCTION: "Give it a JAX body with ob.register_lowering.",
     normalise.NO_LOWERING: "Give it a JAX body with ob.register_lowering.",
     normalise.TORCH_GENERATOR: 'Pass rng="xla" if the draws need not be eager\'s.',

@@ -190,7 +190,8 @@ def _taking_turn() -> Iterator[_Call]:
     with _turn:
         if _running:
             raise IslandError(
-                "An island on the host route called a program on a device, which is busy waiting for it."
+                "An island on the host route called a program on a device, which is busy "
+                "waiting for it."
             )
         _running.append(_Call())
         try:

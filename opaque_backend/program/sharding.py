@@ -32,7 +32,8 @@ class Sharding:
         if (len(operands), len(results)) != (len(island.operands), len(island.results)):
             raise OptionError(
                 f"{island.name} has {len(island.operands)} tensor operand(s) and "
-                f"{len(island.results)} result(s), but per_shard gives {len(operands)} and {len(results)}."
+                f"{len(island.results)} result(s), but per_shard gives {len(operands)} and "
+                f"{len(results)}."
             )
         return operands, results
 
@@ -50,7 +51,8 @@ class Sharding:
         """The island with the types that it sees on each device."""
         if not island.self_contained or len(island.calls) > 1:
             raise OptionError(
-                f"{island.name} mutates, or has results of unknown shape, so it cannot run per shard."
+                f"{island.name} mutates, or has results of unknown shape, so it cannot run "
+                "per shard."
             )
         operand_specs, result_specs = self.island_specs(island)
         shards = {}

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from opaque_backend.errors import ExportError
 from opaque_backend.exporting.program import export
 from opaque_backend.graph.ir import Call, Value, leaves, mapped
 from opaque_backend.graph.opaque import opaque
@@ -50,7 +51,8 @@ class Culprit:
     # "forward" or "backward"
     phase: str
     difference: str
-    script: Path
+    # None for an op that cannot be saved alone, such as control flow.
+    script: Path | None
 
 
 def find_culprit(
@@ -89,7 +91,7 @@ def _write_script(
     sizes: dict[str, int],
     compiled: CompiledGraph,
     tolerance: Any,
-) -> Path:
+) -> Path | None:
     """The op travels as a saved Program, so the script runs even if it came from a notebook."""
     tensors = [value for value in call.operands if value.type]
     target = call.target
@@ -109,9 +111,15 @@ def _write_script(
         results = zip(leaves(target(*args, **kwargs)), leaves(call.result), strict=True)
         return [result for result, value in results if value is not None]
 
-    folder = Path(tempfile.mkdtemp(prefix="opaque_backend_"))
     inputs = [eager[value].detach().clone() for value in tensors]
-    export(alone, inputs, strategy="nostrict", lowerer=compiled.lowerer).save(folder / "op.program")
+    folder = Path(tempfile.mkdtemp(prefix="opaque_backend_"))
+    try:
+        export(alone, inputs, strategy="nostrict", lowerer=compiled.lowerer).save(
+            folder / "op.program"
+        )
+    except ExportError:
+        folder.rmdir()
+        return None
     torch.save(
         (inputs, [eager[value].detach().clone() for value in call.results]), folder / "tensors.pt"
     )

@@ -15,15 +15,18 @@ _STYLE = """
 .ob-report table { border-collapse: collapse; table-layout: auto; margin: .4em 0; }
 .ob-report th, .ob-report td { text-align: left; vertical-align: top; padding: .25em .7em;
   border-bottom: 1px solid #8884; overflow-wrap: break-word; }
-.ob-report pre { overflow: auto; max-height: 32em; padding: .6em; background: #8882; font-size: 12px; }
+.ob-report pre { overflow: auto; max-height: 32em; padding: .6em;
+  background: #8882; font-size: 12px; }
 .ob-report summary { cursor: pointer; }
 .ob-report .ob-flow { max-width: 44em; }
-.ob-report .ob-box { border: 1px solid; border-left-width: 6px; border-radius: 6px; padding: .3em .7em;
-  overflow-wrap: anywhere; }
+.ob-report .ob-box { border: 1px solid; border-left-width: 6px;
+  border-radius: 6px; padding: .3em .7em; overflow-wrap: anywhere; }
 .ob-report .ob-region { border-color: #3987e5; background: #3987e522; }
 .ob-report .ob-island { border-color: #d9822b; background: #d9822b22; }
-.ob-report .ob-group { border: 1px dashed #888; border-radius: 8px; padding: .2em .7em .6em; margin-top: .5em; }
-.ob-report .ob-edge { margin-left: 1.5em; padding: .15em 0; font: 12px/1.6 ui-monospace, monospace; }
+.ob-report .ob-group { border: 1px dashed #888; border-radius: 8px;
+  padding: .2em .7em .6em; margin-top: .5em; }
+.ob-report .ob-edge { margin-left: 1.5em; padding: .15em 0;
+  font: 12px/1.6 ui-monospace, monospace; }
 .ob-report .ob-detail { opacity: .8; font-size: 12px; }
 .ob-report .ob-bar { height: 1.1em; min-width: 1px; border-radius: 2px; background: #888; }
 .ob-report .ob-bar.ob-region { background: #3987e5; }
@@ -70,7 +73,8 @@ class Folded(Part):
         yield f"{self.title}: {self.hint}"
 
     def html(self) -> str:
-        return f"<details><summary>{_escaped(self.title)}</summary><pre>{_escaped(self.text())}</pre></details>"
+        title, text = _escaped(self.title), _escaped(self.text())
+        return f"<details><summary>{title}</summary><pre>{text}</pre></details>"
 
 
 @dataclasses.dataclass
@@ -119,7 +123,8 @@ class Box(Part):
         if self.edge:
             yield f"  | {self.edge}"
         if self.title:
-            yield f"{'[' + self.kind + '] ' if not self.inside else ''}{self.title}  {self.detail}".rstrip()
+            kind = "" if self.inside else f"[{self.kind}] "
+            yield f"{kind}{self.title}  {self.detail}".rstrip()
         for box in self.inside:
             yield from ("    " * bool(self.title) + line for line in box.lines())
 
@@ -146,7 +151,8 @@ class Document(abc.ABC):
 
     def _repr_html_(self) -> str:
         parts = "\n".join(part.html() for part in self._parts())
-        return f'<div class="ob-report tex2jax_ignore mathjax_ignore"><style>{_STYLE}</style>\n{parts}</div>'
+        classes = "ob-report tex2jax_ignore mathjax_ignore"
+        return f'<div class="{classes}"><style>{_STYLE}</style>\n{parts}</div>'
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one HTML file that needs nothing else."""

@@ -91,7 +91,7 @@ class Report(Document):
                 *self.transfers
             )
         if symbolic := sum(island.reason == normalise.SYMBOLIC for island in self.islands):
-            summary += f" {symbolic} ops have symbolic shapes, and run in ATen until a size is specialised."
+            summary += f" {symbolic} ops have symbolic shapes, and run in ATen until specialised."
         return summary
 
     def _sections(self, title: str, handle: str) -> Iterator[Part]:

@@ -47,9 +47,9 @@ class Verification(Document):
                 f"First to diverge: {culprit.op}{at(culprit.source)}, in the {culprit.phase} pass",
                 "h4",
             )
-            yield Text(
-                f"{culprit.difference}.\nReproduce it with: python {shlex.quote(str(culprit.script))}"
-            )
+            yield Text(culprit.difference)
+            if culprit.script:
+                yield Text(f"python {shlex.quote(str(culprit.script))}", "pre")
         else:
             yield Text(
                 'No single op diverges. If backend="aot_eager" differs too, the cause is in torch.'

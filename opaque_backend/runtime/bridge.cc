@@ -161,7 +161,8 @@ bool RunNative(Call& call, const Direct& op) {
     uint64_t word = at[2];
     if (is_tensor) {
       void* data = buffers[word];
-      word = reinterpret_cast<uint64_t>(borrows ? types[word].Borrow(data) : types[word].Copy(data));
+      word =
+          reinterpret_cast<uint64_t>(borrows ? types[word].Borrow(data) : types[word].Copy(data));
       ok = ok && word;
     }
     stack[i] = is_boxed ? reinterpret_cast<uint64_t>(new uint64_t(word)) : word;
@@ -243,9 +244,11 @@ XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
     return nullptr;
   }
   auto names = frame->attrs.names;
-  const int64_t own = std::find_if(names, names + frame->attrs.size, [](auto* name) {
-                        return std::string_view(name->ptr, name->len) == kIslandAttribute;
-                      }) - names;
+  const int64_t own =
+      std::find_if(
+          names, names + frame->attrs.size,
+          [](auto* name) { return std::string_view(name->ptr, name->len) == kIslandAttribute; }) -
+      names;
   if (own == frame->attrs.size) {
     XLA_FFI_Error_Create_Args refusal{
         XLA_FFI_Error_Create_Args_STRUCT_SIZE, nullptr,
@@ -263,11 +266,14 @@ XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
 
   Call& call = *calls[*token];
   Request& request = call.request;
-  request.island = *static_cast<int64_t*>(static_cast<XLA_FFI_Scalar*>(frame->attrs.attrs[own])->value);
+  request.island =
+      *static_cast<int64_t*>(static_cast<XLA_FFI_Scalar*>(frame->attrs.attrs[own])->value);
   request.token = token;
   request.buffers.clear();
-  for (int64_t i = 0; i + 1 < frame->args.size; ++i) request.buffers.push_back(data(frame->args.args[i]));
-  for (int64_t i = 0; i + 1 < frame->rets.size; ++i) request.buffers.push_back(data(frame->rets.rets[i]));
+  for (int64_t i = 0; i + 1 < frame->args.size; ++i)
+    request.buffers.push_back(data(frame->args.args[i]));
+  for (int64_t i = 0; i + 1 < frame->rets.size; ++i)
+    request.buffers.push_back(data(frame->rets.rets[i]));
   fegetenv(&request.xla_mode);
 
   if (const Direct& op = (*call.table)[request.island]; !op.name.empty()) {
@@ -334,7 +340,8 @@ void Serve(Call& call) {
 PyObject* Run(PyObject*, PyObject* args) {
   int id, serves;
   PyObject *table, *islands, *state, *job;
-  if (!PyArg_ParseTuple(args, "iOOOOp", &id, &table, &islands, &state, &job, &serves)) return nullptr;
+  if (!PyArg_ParseTuple(args, "iOOOOp", &id, &table, &islands, &state, &job, &serves))
+    return nullptr;
   Call& call = *calls[id];
   call.table = static_cast<Table*>(PyCapsule_GetPointer(table, "table"));
   call.islands = islands, call.state = state, call.job = job;
@@ -377,10 +384,12 @@ PyObject* NewTable(PyObject*, PyObject* entries) {
   for (size_t i = 0; i < table.size(); ++i) {
     const char *name, *overload, *words;
     Py_ssize_t foreign, bytes;
-    if (!PyArg_ParseTuple(PyList_GetItem(entries, i), "ssny#", &name, &overload, &foreign, &words, &bytes)) {
+    if (!PyArg_ParseTuple(PyList_GetItem(entries, i), "ssny#", &name, &overload, &foreign, &words,
+                          &bytes)) {
       return nullptr;
     }
-    table[i] = {name, overload, reinterpret_cast<XLA_FFI_Handler*>(foreign), std::vector<int64_t>(bytes / 8)};
+    table[i] = {name, overload, reinterpret_cast<XLA_FFI_Handler*>(foreign),
+                std::vector<int64_t>(bytes / 8)};
     if (bytes) std::memcpy(table[i].words.data(), words, bytes);
   }
   return PyCapsule_New(new Table(std::move(table)), "table", [](PyObject* capsule) {
@@ -419,8 +428,19 @@ PyObject* Capsule(PyObject*, PyObject* args) {
   std::memcpy(words.data(), layout, bytes);
   const int32_t rank = words.size() / 2 - 1;
   int64_t* sizes = words.data() + 2;
-  auto* tensor = new Managed{reinterpret_cast<void*>(address), 1, 0, rank, uint8_t(words[0]), uint8_t(words[1]),
-                             1, sizes, sizes + rank, 0, Py_XNewRef(owner), Release, std::move(words)};
+  auto* tensor = new Managed{reinterpret_cast<void*>(address),
+                             1,
+                             0,
+                             rank,
+                             uint8_t(words[0]),
+                             uint8_t(words[1]),
+                             1,
+                             sizes,
+                             sizes + rank,
+                             0,
+                             Py_XNewRef(owner),
+                             Release,
+                             std::move(words)};
   return PyCapsule_New(tensor, "dltensor", [](PyObject* capsule) {
     if (PyCapsule_IsValid(capsule, "dltensor")) {
       Release(static_cast<Managed*>(PyCapsule_GetPointer(capsule, "dltensor")));
@@ -455,7 +475,8 @@ PyObject* Connect(PyObject*, PyObject* args) {
   find(shim.copy, "copy_"), find(shim.dispatch, "call_dispatcher"), find(shim.dim, "get_dim");
   find(shim.sizes, "get_sizes"), find(shim.dtype, "get_dtype"), find(shim.data, "get_data_ptr");
   find(shim.release, "delete_tensor_object");
-  return PyErr_Occurred() ? nullptr : PyCapsule_New(reinterpret_cast<void*>(Handle), nullptr, nullptr);
+  return PyErr_Occurred() ? nullptr
+                          : PyCapsule_New(reinterpret_cast<void*>(Handle), nullptr, nullptr);
 }
 
 PyMethodDef methods[] = {

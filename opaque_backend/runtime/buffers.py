@@ -55,7 +55,8 @@ def verified(result: Any, shape: Sequence[int | None], dtype: torch.dtype, op: s
     else:
         actual = f"a {type(result).__name__}"
     raise IslandError(
-        f"{op} returned {actual} where its fake kernel gives {TensorType(tuple(shape), dtype, ())}. "
+        f"{op} returned {actual} where its fake kernel gives "
+        f"{TensorType(tuple(shape), dtype, ())}. "
         "Make the two agree."
     )
 

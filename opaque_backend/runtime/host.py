@@ -19,7 +19,7 @@ from opaque_backend.graph.strides import with_strides
 from opaque_backend.runtime import _bridge
 from opaque_backend.runtime.buffers import as_held, dlpack_layout
 from opaque_backend.runtime.callbacks import BINDINGS, resolve
-from opaque_backend.runtime.source import Source
+from opaque_backend.runtime.source import Source, is_verified
 from opaque_backend.runtime.thread_pools import before_long_work, dismiss_torch_threads
 
 _CPU = torch.device("cpu")
@@ -91,7 +91,8 @@ class HostCode:
         """Source for a tensor over an XLA buffer."""
         source = self._source
         arguments = ", ".join([address, source.constant(dlpack_layout(self._held(value))), *owner])
-        return f"{source.constant(private._from_dlpack)}({source.constant(_bridge.capsule)}({arguments}))"
+        from_dlpack, capsule = map(source.constant, (private._from_dlpack, _bridge.capsule))
+        return f"{from_dlpack}({capsule}({arguments}))"
 
     def _empty(self, value: Value) -> str:
         type = self._held(value)
@@ -115,9 +116,9 @@ class HostCode:
 
     def _send(self, value: Value, address: str, island: Island) -> None:
         source, name, type = self._source, self._source.name(value), value.tensor
-        last = island.calls[-1] if island.calls else None
-        checked = last is not None and not (last.is_aten or last.glue) and last.result is value
-        checked = checked and type.plain and not last.name.startswith("higher_order::")  # type: ignore[union-attr]
+        checked = type.plain and any(
+            is_verified(c) and value in c.results for c in island.calls[-1:]
+        )
         if not checked:
             source.check(value, source.constant(island.name))
         if self._held(value) is not type:

@@ -18,6 +18,12 @@ from opaque_backend.runtime.buffers import restrided, verified
 from opaque_backend.runtime.callbacks import BINDINGS, resolve
 
 
+def is_verified(call: Call) -> bool:
+    """Whether the user's code makes its results, so that they must be checked against the fake."""
+    torchs_own = call.is_aten or call.name.startswith("higher_order::")
+    return not call.glue and (not torchs_own or call.name in BINDINGS.callbacks)
+
+
 class Source:
     """`resolver` says what to run for a call."""
 
@@ -102,9 +108,7 @@ class Source:
         arguments = [*map(self.text, call.args)]
         arguments += [f"**{self.text(call.kwargs)}"] if call.kwargs else []
         invocation = f"{self.constant(self._resolver(call))}({', '.join(arguments)})"
-        if (call.is_aten or call.glue or call.name.startswith("higher_order::")) and (
-            call.glue or call.name not in BINDINGS.callbacks
-        ):
+        if not is_verified(call):
             self.line(f"{self._pattern(call.result)} = {invocation}")
             # Placement changes layouts, and ATen's results follow those of its operands.
             for value in call.results if call.placed else ():

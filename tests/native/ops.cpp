@@ -34,7 +34,8 @@ TORCH_LIBRARY(cpp, m) {
   m.def("mul4(Tensor x) -> Tensor");
   m.def("no_fake(Tensor x) -> Tensor");
   m.def("fake_inferred(Tensor x) -> Tensor");
-  m.def("affine(Tensor x, Tensor? bias, float scale, int shift, bool negate, int? extra) -> Tensor");
+  m.def(
+      "affine(Tensor x, Tensor? bias, float scale, int shift, bool negate, int? extra) -> Tensor");
   m.def("both(Tensor x) -> (Tensor, Tensor)");
   m.def("positive(Tensor x) -> Tensor");
   m.def("keep(Tensor x) -> Tensor");
