@@ -1,5 +1,6 @@
 """The `opaque_stablehlo` backend of `torch.compile`."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from torch import fx
 from opaque_backend import private
 from opaque_backend.errors import OptionError
 from opaque_backend.graph.importer import import_graph
+from opaque_backend.graph.ir import leaves, mapped
 from opaque_backend.graph.protect import protect
 from opaque_backend.lowering.regions import choose_lowerer
 from opaque_backend.lowering.worker_client import start_worker
@@ -30,6 +32,15 @@ def opaque_stablehlo(
 ) -> Callable[..., Any]:
     if mode not in (None, "default"):
         raise OptionError(f"mode={mode!r} belongs to Inductor. This backend takes options= only.")
+    results = gm.graph.output_node().args[0]
+    flat = list(leaves(results))
+    if not isinstance(results, list | tuple) or flat != list(results):
+        # AOTAutograd takes only flat results, which a graph built by hand need not have.
+        gm = fx.GraphModule(gm, copy.deepcopy(gm.graph))
+        nesting = gm.graph.output_node().args[0]
+        gm.graph.output_node().args = (tuple(leaves(nesting)),)
+        gm.recompile()
+        return _nested(opaque_stablehlo(gm, example_inputs, options=options), nesting)
     parsed = Options.parse(options)
     origin = Origin()
     if (
@@ -71,3 +82,11 @@ def opaque_stablehlo(
             partition_fn=split_joint_graph,
             keep_inference_input_mutations=True,
         )(gm, example_inputs)
+
+
+def _nested(run: Callable[..., Any], nesting: Any) -> Callable[..., Any]:
+    def nested(*args: Any) -> Any:
+        results = iter(run(*args))
+        return mapped(nesting, lambda _: next(results))
+
+    return nested

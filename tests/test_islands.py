@@ -263,6 +263,13 @@ def test_plain_function_in_a_hand_built_graph(nesting, paths):
     ]
 
 
+@pytest.mark.parametrize("nesting", [lambda y: y, lambda y: (y, [None, {"again": y}])])
+def test_hand_built_graph_may_nest_its_results(nesting):
+    x = torch.randn(3)
+    graph = hand_built(lambda node, x0: nesting(node(torch.ops.aten.sin.default, (x0,), x)), x)
+    assert_same(opaque_stablehlo(graph, [x])(x), nesting(x.sin()))
+
+
 def test_rng_state_ops_are_islands_that_replay():
     def model(x):
         state, first = rng_prims.run_and_save_rng_state(torch.ops.aten.rand_like.default, x + 1)

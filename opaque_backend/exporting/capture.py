@@ -49,7 +49,7 @@ class _Function(nn.Module):
 
 def from_exported(program: ExportedProgram, strategy: str = "given") -> Capture:
     inputs, outputs = program.call_spec
-    names = program.module_call_graph[0].signature.forward_arg_names or []  # type: ignore[union-attr]
+    names = program.module_call_graph[0].signature.forward_arg_names or []
     return Capture(program, strategy, inputs, outputs, list(names))
 
 

@@ -24,7 +24,7 @@ def decomposition_table(choice: Any) -> Mapping[Any, Any]:
         )
     if choice == "none":
         return {}
-    table = dict(torch.export.default_decompositions().materialize())
+    table: dict[Any, Any] = dict(torch.export.default_decompositions().materialize())
     if choice is None:
         # Just what torch.compile would have dissolved before the rules see it.
         implicit = private.DispatchKey.CompositeImplicitAutograd

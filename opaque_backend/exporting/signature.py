@@ -43,7 +43,7 @@ class Nesting:
             cls.of(spec.child(at) if hasattr(spec, "child") else spec.children_specs[at])
             for at in range(spec.num_children)
         ]
-        if spec.type is collections.namedtuple:  # type: ignore[comparison-overlap]
+        if spec.type is collections.namedtuple:
             return cls("namedtuple", list(spec.context._fields), children, spec.context)
         return cls(_qualified(spec.type), spec.context, children)
 
@@ -142,9 +142,8 @@ class Signature:
                     f"Dimension {symbol.dim} of " * (symbol.part == "size")
                     + self.paths[symbol.input]
                 )
-                low, size, high = (
-                    n and n * symbol.scale + symbol.offset for n in (low, size, high)
-                )
+                low, size = (n * symbol.scale + symbol.offset for n in (low, size))
+                high = high and high * symbol.scale + symbol.offset
                 raise InputError(
                     f"{place} is {size}, out of the exported range [{low}, {high or 'inf'}]."
                 )

@@ -162,8 +162,8 @@ class _Writer:
         if isinstance(result, Value):
             self._env[result] = node
         elif isinstance(result, Record):
-            for key, part in result.fields.items():
-                self.unpack(self.graph.call_function(getattr, (node, key)), part)
+            for field, part in result.fields.items():
+                self.unpack(self.graph.call_function(getattr, (node, field)), part)
         elif result is not None:
             for key, part in result.items() if isinstance(result, dict) else enumerate(result):
                 if any(leaves(part, Value)):

@@ -29,7 +29,7 @@ _CHUNK_BYTES = 1 << 22
 
 def _chunks(tensor: torch.Tensor) -> Iterator[Any]:
     # Through DLPack, since .numpy() would leave the model's weight unable to resize.
-    raw = np.from_dlpack(tensor.reshape(-1).view(torch.uint8)) if tensor.numel() else b""
+    raw: Any = np.from_dlpack(tensor.reshape(-1).view(torch.uint8)) if tensor.numel() else b""
     return (
         memoryview(raw[start : start + _CHUNK_BYTES]) for start in range(0, len(raw), _CHUNK_BYTES)
     )

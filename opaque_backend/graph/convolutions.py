@@ -45,7 +45,7 @@ def _convolution(x: Any, weight: Any, bias: Any, geometry: Any, added: Any, clam
 
 
 def fuse_convolutions(graph: Graph, kept: Collection[str], prepack: bool) -> Graph:
-    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):  # type: ignore[attr-defined]
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
         return graph
     readers: dict[Value, list[Call | None]] = collections.defaultdict(list)
     for call in graph.calls:

@@ -38,7 +38,7 @@ def import_graph(
 
 def _name_symbols(examples: Sequence[Any], sizes: SizeTable) -> list[Symbol]:
     """Names the symbols among the inputs, then any size that they do not determine."""
-    found = []
+    found: list[tuple[Any, int, str, int]] = []
     for position, example in enumerate(examples):
         if isinstance(example, torch.Tensor) and example.layout == torch.strided:
             found += [(size, position, "size", dim) for dim, size in enumerate(example.shape)]
@@ -47,10 +47,12 @@ def _name_symbols(examples: Sequence[Any], sizes: SizeTable) -> list[Symbol]:
             found.append((example, position, "value", 0))
     symbolic = [entry for entry in found if isinstance(entry[0], torch.SymInt)]
     symbols: list[Symbol] = []
-    for size, *place in sorted(symbolic, key=lambda entry: not entry[0].node.expr.is_Symbol):
+    for size, position, part, dim in sorted(
+        symbolic, key=lambda entry: not entry[0].node.expr.is_Symbol
+    ):
         if sizes.size(size) is None:
             name = f"s{len(symbols)}"
-            symbols.append(Symbol(name, *place, *sizes.name(size, name)))
+            symbols.append(Symbol(name, position, part, dim, *sizes.name(size, name)))
     return symbols
 
 
@@ -202,12 +204,14 @@ class _Importer:
 
 def _example(node: fx.Node) -> Any:
     """The node's metadata. Nodes that the partitioner adds have it only on their parts."""
-    parts = {user.args[1]: user for user in node.users if user.target is operator.getitem}
+    parts: dict[Any, fx.Node] = {
+        user.args[1]: user for user in node.users if user.target is operator.getitem
+    }
     if node.meta.get("val") is not None or not node.users:
         return node.meta.get("val")
     if not parts:
         return None if "val" in node.meta else _UNDESCRIBED
-    return [_example(parts[at]) if at in parts else None for at in range(max(parts) + 1)]  # type: ignore[type-var,operator]
+    return [_example(parts[at]) if at in parts else None for at in range(max(parts) + 1)]
 
 
 def _name(target: Any) -> str:

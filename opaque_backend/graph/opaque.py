@@ -107,7 +107,7 @@ def as_tensor(result: Any) -> Any:
     """Lets a function return NumPy arrays."""
     if not isinstance(result, np.ndarray | np.generic):
         return result
-    return torch.from_numpy(np.require(result, requirements="CW"))
+    return torch.from_numpy(np.require(np.asarray(result), requirements=["C", "W"]))
 
 
 def _run_site(tensors: list[torch.Tensor], sizes: list[int], key: int) -> list[torch.Tensor]:
@@ -217,7 +217,7 @@ def _call_encoded(key: str, encoded: tuple[Any, ...]) -> tuple[torch.Tensor, ...
 _call_in_graph = torch.compiler.allow_in_graph(_call_encoded)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@torch.compiler.assume_constant_result
 def _latest_result() -> Any:
     """How the call just made nests its results. Dynamo reads it right after its fake run."""
     return _latest.result

@@ -53,7 +53,7 @@ def place(graph: Graph, options: Options, rebound: Collection[str]) -> Graph:
     if trains_batch_norm:
         placed |= set(filter(_is_cheap_on_images, eligible))
     is_causal = functools.cache(functools.partial(_is_causal_mask, graph))
-    calls = []
+    calls: list[Call] = []
     for call in graph.calls:
         if (
             call in eligible

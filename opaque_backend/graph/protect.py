@@ -30,7 +30,7 @@ def protect(module: fx.GraphModule) -> None:
 
 
 def _protected(node: fx.Node) -> Any:
-    target = node.target
+    target: Any = node.target
     if target is torch.einsum:
         return einsum
     if isinstance(target, private.HigherOrderOperator):

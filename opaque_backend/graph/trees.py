@@ -18,7 +18,7 @@ from opaque_backend.graph.ir import Record
 _CLASSES = types.SimpleNamespace()
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@torch.compiler.assume_constant_result
 def _class_key(cls: type) -> str:
     key = f"class_{id(cls)}"
     setattr(_CLASSES, key, cls)
@@ -43,7 +43,7 @@ def encode(tree: Any) -> tuple[Any, ...]:
     return ("leaf", tree)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@torch.compiler.assume_constant_result
 def _field_names(cls: type) -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(cls))
 

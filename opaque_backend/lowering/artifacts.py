@@ -91,6 +91,10 @@ def _inline(call: Any, callee: Any) -> None:
     copy.erase()
 
 
+def _main(module: Any) -> Any:
+    return ir.SymbolTable(module.operation)["main"]
+
+
 def _parsed(artifact: bytes) -> Any:
     return deserialize_portable_artifact(artifact, mlir.make_ir_context())
 
@@ -136,7 +140,7 @@ def with_static_shapes(artifact: bytes, shapes: Sequence[Any], sizes: Sequence[i
     """For operands of `shapes`. The last operand, which only carries `sizes`, is dropped."""
     module = _parsed(artifact)
     with module.context, ir.Location.unknown():
-        main = ir.SymbolTable(module.operation)["main"]
+        main = _main(module)
         block = main.entry_block
         with ir.InsertionPoint.at_block_begin(block):
             for argument, shape in zip(block.arguments, [*shapes, sizes], strict=True):
@@ -149,7 +153,7 @@ def with_static_shapes(artifact: bytes, shapes: Sequence[Any], sizes: Sequence[i
     refined = refine_polymorphic_shapes(mlir.module_to_bytecode(module), False, True, False)
     with mlir.make_ir_context(), ir.Location.unknown():
         module = ir.Module.parse(refined)
-        main = ir.SymbolTable(module.operation)["main"]
+        main = _main(module)
         passmanager.PassManager.parse("builtin.module(cse)").run(module.operation)
         main.entry_block.erase_argument(len(shapes))
         _retype(main)
@@ -172,7 +176,7 @@ def _merge(ctx: Any, *operands: Any, artifact: bytes, results: Any, precision: s
         if op.name == "stablehlo.dot_general":
             both = [stablehlo.PrecisionAttr.get(precision.upper())] * 2
             op.attributes["precision_config"] = ir.ArrayAttr.get(both)
-    signature = ir.SymbolTable(module.operation)["main"].type
+    signature = _main(module).type
     expected = [ir.RankedTensorType.get(r.shape, mlir.dtype_to_ir_type(r.dtype)) for r in results]
     wanted = ir.FunctionType.get([operand.type for operand in operands], expected)
     if signature != wanted:

@@ -54,7 +54,7 @@ def pieces(function: Function, labels: Sequence[Label] | None) -> Iterator[Piece
     last_use = {at: use for use, instr in enumerate(function.body) for at in instr.operands}
     last_use |= dict.fromkeys(function.outputs, len(function.body))
     for label, group in itertools.groupby(
-        range(first, len(function.body)), lambda at: labels and labels[at]
+        range(first, len(function.body)), lambda at: labels[at] if labels else None
     ):
         own = list(group)
         reads = list(
@@ -65,6 +65,4 @@ def pieces(function: Function, labels: Sequence[Label] | None) -> Iterator[Piece
         body = [Instr("parameter", (), (n,), *function.body[at][3:]) for n, at in enumerate(reads)]
         for instr in map(function.body.__getitem__, own):
             body.append(instr._replace(operands=tuple(moved[at] for at in instr.operands)))
-        yield Piece(
-            Function(tuple(body), tuple(moved[at] for at in writes)), label or None, reads, writes
-        )
+        yield Piece(Function(tuple(body), tuple(moved[at] for at in writes)), label, reads, writes)

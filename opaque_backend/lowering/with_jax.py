@@ -65,9 +65,8 @@ def _argsort(instr: Instr, keys: Any, dim: int) -> Any:
 
 def _convolution(instr: Instr, x: Any, kernel: Any, *attrs: Any) -> Any:
     *geometry, groups, precision = attrs
-    return lax.conv_general_dilated(
-        x, kernel, *geometry, feature_group_count=groups, precision=precision
-    )
+    settings: dict[str, Any] = {"feature_group_count": groups, "precision": precision}
+    return lax.conv_general_dilated(x, kernel, *geometry, **settings)
 
 
 def _gather(instr: Instr, x: Any, indices: Any) -> Any:

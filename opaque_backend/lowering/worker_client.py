@@ -37,7 +37,7 @@ class _Worker:
         assert self._process.stdin and self._process.stdout
         pickle.dump(functions, self._process.stdin)
         self._process.stdin.flush()
-        return pickle.load(self._process.stdout)  # type: ignore[no-any-return]
+        return pickle.load(self._process.stdout)
 
     def stop(self) -> str:
         """Returns how it ended, and the end of what it printed."""

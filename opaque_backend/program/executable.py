@@ -77,7 +77,7 @@ class Executable(abc.ABC):
             return self._recorded(inputs)
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
-        state = [*inputs, *self._host.rest_of_state]
+        state: list[Any] = [*inputs, *self._host.rest_of_state]
         if self.plan.seed is not None:
             state.append(torch.empty((), dtype=torch.int64, device="cpu").random_())
         outputs = self._run([state[slot] for slot in self._fed_slots], state)

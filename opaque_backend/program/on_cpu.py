@@ -9,6 +9,7 @@ import jax
 import torch
 
 from opaque_backend import private
+from opaque_backend.graph.array import HALF_DTYPES
 from opaque_backend.graph.plan import Island, Plan
 from opaque_backend.lowering.dtypes import JAX_DTYPES
 from opaque_backend.lowering.regions import trace_user_lowering
@@ -64,7 +65,11 @@ class CpuExecutable(Executable):
         for island in self.plan.islands:
             route_to_bridge(target_name(island.name))
         device, settings = cpu_device(), private.CompileOptions()
-        settings.env_option_overrides = list(XLA_OPTIONS.items())
+        overrides = dict(XLA_OPTIONS)
+        if any(value.tensor.dtype in HALF_DTYPES for value in self.plan.block.inputs):
+            # The default schedule widens every 16-bit weight up front, and holds them all.
+            overrides["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+        settings.env_option_overrides = list(overrides.items())
         description = describe(self.plan)
         parts = {
             "plan": description,

@@ -78,7 +78,7 @@ def sharding_by_name(
     positions: Mapping[str, int],
     islands: Collection[str],
 ) -> Sharding:
-    by_position = {}
+    by_position: dict[int, Any] = {}
     for pattern, spec in specs.items():
         regex = ".*".join(map(re.escape, pattern.split("*")))
         matched = [at for name, at in positions.items() if re.fullmatch(regex, name)]

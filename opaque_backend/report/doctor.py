@@ -3,6 +3,7 @@
 import importlib.metadata
 import platform
 import time
+from typing import Any
 
 import jax
 import numpy as np
@@ -40,7 +41,7 @@ def _self_test(lowerer: str) -> bool:
 
     x, start = torch.linspace(-1, 1, 16).view(4, 4), time.perf_counter()
     try:
-        options = {"lowerer": choose_lowerer(lowerer), "cache_dir": None}
+        options: dict[str, Any] = {"lowerer": choose_lowerer(lowerer), "cache_dir": None}
         run = torch.compile(model, backend="opaque_stablehlo", fullgraph=True, options=options)
         torch.testing.assert_close(run(x), model(x))
     except UnavailableError as error:

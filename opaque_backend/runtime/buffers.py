@@ -71,7 +71,9 @@ def fed_type(type: TensorType, order: Sequence[int]) -> TensorType:
 
 
 def fed_view(tensor: torch.Tensor, type: TensorType, order: Sequence[int]) -> torch.Tensor:
-    return tensor[tuple(slice(None if stride else 1) for stride in type.strides)].permute(order)
+    return tensor[tuple(slice(None if stride else 1) for stride in type.strides)].permute(
+        tuple(order)
+    )
 
 
 class Feeder:

@@ -83,8 +83,8 @@ def resolve(call: Call) -> Callable[..., Any]:
     if call.is_collective:
         return functools.partial(_completed, call.target)
     if call.is_op:
-        return _python_kernel(call.target) or call.target._op  # type: ignore[no-any-return]
-    return call.target  # type: ignore[no-any-return]
+        return _python_kernel(call.target) or call.target._op
+    return call.target
 
 
 def _completed(collective: Any, *args: Any, **kwargs: Any) -> Any:

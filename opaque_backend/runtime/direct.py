@@ -23,7 +23,13 @@ _KERNEL = re.compile(
     re.MULTILINE,
 )
 # The argument types that the C shim of every supported torch can pass.
-_PYTHON_TYPES = {"Tensor": Value, "int": int, "SymInt": int, "float": int | float, "bool": bool}
+_PYTHON_TYPES: dict[str, Any] = {
+    "Tensor": Value,
+    "int": int,
+    "SymInt": int,
+    "float": int | float,
+    "bool": bool,
+}
 
 
 def direct_route(call: Call) -> str:
@@ -52,7 +58,7 @@ def _arguments(call: Call) -> list[tuple[int, int, int] | None]:
         kind = str(declared.real_type.getElementType() if optional else declared.real_type)
         if optional and given is None:
             encoded.append((False, False, 0))
-        elif not isinstance(given, _PYTHON_TYPES.get(kind, ())):  # type: ignore[arg-type]
+        elif not isinstance(given, _PYTHON_TYPES.get(kind, ())):
             encoded.append(None)
         elif kind == "Tensor":
             encoded.append((True, optional, call.operands.index(given)))

@@ -159,4 +159,4 @@ class Source:
 def on_host(graph: Graph, resolver: Callable[[Call], Any] = resolve) -> Callable[..., Any]:
     source = Source(resolver)
     name = source.graph(graph)
-    return source.compiled()[name]  # type: ignore[no-any-return]
+    return source.compiled()[name]

@@ -123,13 +123,15 @@ def batch_norm(
 
 
 @rule(aten._native_batch_norm_legit_no_training.default)
-def batch_norm_in_inference(*args: Any) -> tuple[Array, ...]:
-    return batch_norm(*args[:5], False, *args[5:])[:3]
+def batch_norm_in_inference(
+    x: Array, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any
+) -> Any:
+    return batch_norm(x, weight, bias, mean, variance, False, *rest)[:3]
 
 
 @rule(aten._native_batch_norm_legit.no_stats)
-def batch_norm_without_statistics(*args: Any) -> tuple[Array, ...]:
-    return batch_norm(*args[:3], None, None, *args[3:])[:3]
+def batch_norm_without_statistics(x: Array, weight: Any, bias: Any, *rest: Any) -> Any:
+    return batch_norm(x, weight, bias, None, None, *rest)[:3]
 
 
 @rule(aten.batch_norm.default)

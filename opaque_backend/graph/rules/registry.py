@@ -105,7 +105,7 @@ def _array_of(tensor: torch.Tensor) -> Array:
     return concatenate([full([1], x, tensor.dtype) for x in elements], 0).reshape(tensor.shape)
 
 
-class _Decomposing(private.TorchDispatchMode):  # type: ignore[misc,name-defined]
+class _Decomposing(private.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         arrays, named = mapped((args, kwargs or {}), _array_of, torch.Tensor)
         if not op._schema.is_mutable:
