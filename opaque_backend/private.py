@@ -50,6 +50,7 @@ _NAMES_BY_MODULE = {
     "torch._prims_common": ("clone_preserve_strides",),
     "torch._subclasses.fake_tensor": ("FakeTensor", "FakeTensorMode"),
     "torch._subclasses.functional_tensor": ("FunctionalTensorMode", "dispatch_functionalize"),
+    "torch.nn.modules.module": ("_global_buffer_registration_hooks",),
     "torch.utils._python_dispatch": ("TorchDispatchMode", "_disable_current_modes"),
     "torch.utils._pytree": (
         "SUPPORTED_NODES",

@@ -45,13 +45,14 @@ def test_black_box_is_never_run_and_stays_a_readable_custom_call(lowerer, tmp_pa
     def forbidden(x: Tensor, scale: float, sizes: list[int], mode: str = "a b") -> Tensor:
         raise AssertionError("it ran")
 
-    def block(x):
-        y = torch.sin(x)
-        return torch.cos(forbidden(y, 2.5, [1, 2]))
+    class Block(nn.Module):
+        def forward(self, x):
+            y = torch.sin(x)
+            return torch.cos(forbidden(y, 2.5, [1, 2]))
 
-    model = nn.Sequential(collections.OrderedDict(inner=Wrapped(block)))
+    model = nn.Sequential(collections.OrderedDict(inner=Block()))
     program = reloaded(ob.export(model, (torch.randn(4, 3),), lowerer=lowerer), tmp_path)
-    text, line = program.as_text(), block.__code__.co_firstlineno
+    text, line = program.as_text(), Block.forward.__code__.co_firstlineno
     assert stablehlo_ops(text) == ["sine", "@" + forbidden._qualname.replace("::", "."), "cosine"]
     sine, call = (
         next(row for row in text.splitlines() if word in row) for word in ("sine", "custom_call")
@@ -180,6 +181,7 @@ def test_fallback_never_runs_a_black_box_drops_a_dimension_or_bakes_in_a_branch(
         ):
             ob.export(model, (torch.ones(2),), dynamic_shapes=dynamic_shapes)
     assert runs == []
+    assert not nn.modules.module._global_buffer_registration_hooks
 
 
 @pytest.mark.parametrize("decompositions", [None, "default", "all", "none", "table"])

@@ -57,7 +57,7 @@ def test_install_works_outside_the_checkout(source, tmp_path):
 
     if source == "wheel":
         # This builds the wheel from the source distribution, so it checks both.
-        run(sys.executable, "-m", "build", "--no-isolation")
+        run(sys.executable, "-m", "build")
         (requirement,) = (copy / "dist").glob("opaque_backend-*-abi3-*.whl")
     else:
         run("git", "init"), run("git", "add", ".")

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
+import types
 
 import jax.numpy as jnp
 import pytest
@@ -220,8 +221,10 @@ f.register_fake(torch.empty_like)
     [(kind, "f", {}) for kind in CELLS]
     + [("op", "torch.ops.cell.f", {}), ("op", "f", {"inline_ops": ["cell::f"]})],
 )
-def test_rerunning_a_cell_uses_the_new_definition(kind, call, options):
-    notebook = {"torch": torch, "ob": ob, "my_op": my_op, "__name__": "notebook"}
+def test_rerunning_a_cell_uses_the_new_definition(kind, call, options, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cells", types.ModuleType("cells"))
+    notebook = vars(sys.modules["cells"])
+    notebook.update(torch=torch, ob=ob, my_op=my_op)
     exec(f"def model(x): return {call}(x * 2) * 2", notebook)
     run = compiled(notebook["model"], **options)
     try:

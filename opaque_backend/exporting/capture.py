@@ -62,7 +62,8 @@ def capture(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, strategy: s
         raise OptionError(f"args must be a tuple of example inputs, not a {type(args).__name__}.")
     example = _prepared(model, tuple(args), dict(kwargs or {}), dynamic_shapes)
     failures: dict[str, Exception] = {}
-    watcher = _CustomOps()
+    watcher, hooks = _CustomOps(), private._global_buffer_registration_hooks
+    users_hooks = set(hooks)
     for name in _STRATEGIES if strategy == "fallback" else [strategy]:
         try:
             if name == "jit" and strategy == "fallback" and not dynamic_shapes:
@@ -70,6 +71,9 @@ def capture(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, strategy: s
             return _STRATEGIES[name](example)._replace(strategy=name)
         except Exception as error:
             failures[name] = error
+            # A failed torch.export leaves its hook behind, which breaks later compiles.
+            for leaked in set(hooks) - users_hooks:
+                del hooks[leaked]
     lines = [
         f"- {name}: {type(error).__name__}: {_gist(error)}" for name, error in failures.items()
     ]

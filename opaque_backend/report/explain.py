@@ -181,5 +181,7 @@ def _ops_without_fakes(text: str) -> list[Any]:
         for namespace, name, overload in _OP_NAME.findall(text.replace("torch.ops.", ""))
         if namespace not in ("aten", "profiler")
     )
-    ops = map(private.lookup_op, filter(private._dispatch_has_kernel, dict.fromkeys(names)))
+    ops = map(
+        private.lookup_op, sorted(set(names).intersection(private._dispatch_get_all_op_names()))
+    )
     return list(filter(lacks_fake, ops))
