@@ -128,6 +128,24 @@ def test_mutating_ops(function):
     assert check(function, torch.randn(4, 4), torch.randn(4, 4), islands=None).ops
 
 
+@pytest.mark.usefixtures("_both_wrappers")
+@pytest.mark.parametrize("view", [lambda x: x[:, 1:3], lambda x: x[2]])
+@pytest.mark.parametrize("written_first", [False, True])
+def test_mutating_op_on_a_view_of_an_input_at_any_offset(view, written_first):
+    def model(x):
+        if written_first:
+            x.t()[:2, 1:].fill_(1)
+        add_in_place(view(x), torch.ones(()))
+        return x.sum(0)
+
+    run = compiled(model)
+    for start in (3, 0, 1):
+        actual = torch.randn(8, 8)
+        expected = actual.clone()
+        assert_same(run(actual[::2, start : start + 4]), model(expected[::2, start : start + 4]))
+        assert_same(actual, expected)
+
+
 def by_slice(cache, row, position):
     cache[:, 5] = row.sin()
 

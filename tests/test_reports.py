@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 import types
+import uuid
 
 import jax.numpy as jnp
 import pytest
@@ -222,8 +223,10 @@ f.register_fake(torch.empty_like)
     + [("op", "torch.ops.cell.f", {}), ("op", "f", {"inline_ops": ["cell::f"]})],
 )
 def test_rerunning_a_cell_uses_the_new_definition(kind, call, options, monkeypatch):
-    monkeypatch.setitem(sys.modules, "cells", types.ModuleType("cells"))
-    notebook = vars(sys.modules["cells"])
+    # Dynamo remembers a module by its name.
+    module = types.ModuleType(f"cells_{uuid.uuid4().hex}")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    notebook = vars(module)
     notebook.update(torch=torch, ob=ob, my_op=my_op)
     exec(f"def model(x): return {call}(x * 2) * 2", notebook)
     run = compiled(notebook["model"], **options)

@@ -20,7 +20,7 @@ from opaque_backend.graph.ir import Call, Graph, Record, Symbol, TensorType, Val
 from opaque_backend.graph.opaque import FUNCTIONS
 from opaque_backend.graph.plan import Block, Check, Control, Island, Plan, Region
 from opaque_backend.graph.sizes import OPERATIONS, Expr, evaluate
-from opaque_backend.graph.strides import with_strides
+from opaque_backend.graph.strides import view_from, with_strides
 
 _RECORDS: dict[str, tuple[Any, str]] = {
     "plan": (Plan, "inputs constants symbols seed block epilogue outputs portable"),
@@ -48,6 +48,7 @@ _BUILTINS: dict[str, Any] = {
     },
     "copy_storage": private.clone_preserve_strides,
     "copy_strides": with_strides,
+    "view_from": view_from,
 }
 _HIGHER_ORDER_OPS = (
     *("cond", "while_loop", "scan", "map_impl", "associative_scan", "flex_attention"),

@@ -1,6 +1,7 @@
-"""Copies that keep, or impose, a tensor's strides."""
+"""Copies and views that keep, or impose, a tensor's strides."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -12,3 +13,8 @@ def with_strides(tensor: torch.Tensor, strides: Sequence[int] | None = None) -> 
     once = tuple(slice(None) if stride else slice(1) for stride in strides)
     result[once].copy_(tensor[once])
     return result
+
+
+def view_from(base: torch.Tensor, shape: Any, strides: Any, offset: int) -> torch.Tensor:
+    """`as_strided`, with the offset counted from the base rather than from its storage."""
+    return base.as_strided(shape, strides, base.storage_offset() + offset)
