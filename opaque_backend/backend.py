@@ -12,6 +12,7 @@ from opaque_backend import private
 from opaque_backend.errors import OptionError
 from opaque_backend.graph.importer import import_graph
 from opaque_backend.graph.ir import leaves, mapped
+from opaque_backend.graph.mutating import exact_views
 from opaque_backend.graph.protect import protect
 from opaque_backend.lowering.regions import choose_lowerer
 from opaque_backend.lowering.worker_client import start_worker
@@ -74,7 +75,7 @@ def opaque_stablehlo(
         return forward, backward
 
     protect(gm)
-    with showing_progress("tracing"):
+    with showing_progress("tracing"), exact_views(example_inputs):
         return private.aot_autograd(
             inference_compiler=compiler("inference"),
             fw_compiler=compiler("forward"),

@@ -131,7 +131,8 @@ def test_mutating_ops(function):
 @pytest.mark.usefixtures("_both_wrappers")
 @pytest.mark.parametrize("view", [lambda x: x[:, 1:3], lambda x: x[2]])
 @pytest.mark.parametrize("written_first", [False, True])
-def test_mutating_op_on_a_view_of_an_input_at_any_offset(view, written_first):
+@pytest.mark.parametrize("starts", [(3, 0, 1), (0, 3)])
+def test_mutating_op_on_a_view_of_an_input_at_any_offset(view, written_first, starts):
     def model(x):
         if written_first:
             x.t()[:2, 1:].fill_(1)
@@ -139,7 +140,7 @@ def test_mutating_op_on_a_view_of_an_input_at_any_offset(view, written_first):
         return x.sum(0)
 
     run = compiled(model)
-    for start in (3, 0, 1):
+    for start in starts:
         actual = torch.randn(8, 8)
         expected = actual.clone()
         assert_same(run(actual[::2, start : start + 4]), model(expected[::2, start : start + 4]))

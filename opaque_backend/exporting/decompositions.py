@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 
 from opaque_backend import private
 from opaque_backend.errors import OptionError
+from opaque_backend.graph.mutating import exact_views
 from opaque_backend.graph.protect import protect
 
 aten: Any = torch.ops.aten
@@ -52,4 +53,5 @@ def decomposed(program: ExportedProgram, table: Mapping[Any, Any]) -> ExportedPr
             part.recompile()
     editable = copy.copy(program)
     editable._graph_module = module
-    return editable.run_decompositions(dict(table))
+    with exact_views([node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]):
+        return editable.run_decompositions(dict(table))

@@ -164,9 +164,7 @@ class _Importer:
         elif opaque.is_wrapper(call):
             self._calls.append(opaque.unwrapped(call))
         elif mutating.is_wrapper(call):
-            self._calls.extend(
-                mutating.unwrapped(call, lambda base: self._examples[base].storage_offset())
-            )
+            self._calls.extend(mutating.unwrapped(call))
         elif call.name == "_c10d_functional::wait_tensor":
             # The island of a collective has already waited, so that its result can be copied.
             call.result = call.args[0]

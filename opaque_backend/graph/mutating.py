@@ -1,12 +1,14 @@
 """Turns torch's functional wrapper of a mutating op back into copies, views and the op."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from opaque_backend import private
-from opaque_backend.graph.ir import Call, TensorType, Value, leaves, mapped
+from opaque_backend.graph.ir import Call, Value, leaves, mapped
 from opaque_backend.graph.strides import view_from, with_strides
 
 aten: Any = torch.ops.aten
@@ -22,11 +24,16 @@ def is_wrapper(call: Call) -> bool:
     return wraps_op and call.kwargs.get("_all_bases") != []
 
 
-def unwrapped(wrapper: Call, offset_of: Callable[[Value], Any]) -> list[Call]:
-    """The wrapper returns the op's results, then the new state of each mutated base.
+def exact_views(examples: Sequence[Any]) -> Any:
+    """A context to trace in. Torch's newer wrapper misplaces a view whose base has an offset."""
+    tensors = (x for x in examples if isinstance(x, torch.Tensor) and x.layout == torch.strided)
+    if all(statically_known_true(x.storage_offset() == 0) for x in tensors):
+        return contextlib.nullcontext()
+    return torch._inductor.config.patch(enable_auto_functionalized_v2=False)
 
-    `offset_of` gives a value's storage offset while it was traced.
-    """
+
+def unwrapped(wrapper: Call) -> list[Call]:
+    """The wrapper returns the op's results, then the new state of each mutated base."""
     op, kwargs = wrapper.args[0], dict(wrapper.kwargs)
     names, types = private.get_mutable_args(op)
     bases = kwargs.pop("_all_bases", None)
@@ -43,18 +50,15 @@ def unwrapped(wrapper: Call, offset_of: Callable[[Value], Any]) -> list[Call]:
 
     def view(info: Any) -> Value:
         base: Value = written[info.base_index]
-        if placed := _placed(info, base.tensor, offset_of(bases[info.base_index])):
-            calls.append(
-                Call("aten::as_strided", view_from, (base, *placed), {}, Value(), glue=True)
-            )
-            return calls[-1].results[0]
         if hasattr(info, "stride"):
-            target, args = aten.as_strided.default, (info.size, info.stride, info.storage_offset)
+            # The base had no offset when it was traced, but it may have one now.
+            args = base, info.size, info.stride, info.storage_offset
+            calls.append(Call("aten::as_strided", view_from, args, {}, Value(), glue=True))
         elif hasattr(info, "start"):
-            target, args = aten.slice.Tensor, (info.dim, info.start, info.end)
+            args = base, info.dim, info.start, info.end
+            calls.append(wrapper.derive(aten.slice.Tensor, args, Value(), glue=True))
         else:
             return base
-        calls.append(wrapper.derive(target, (base, *args), Value(), glue=True))
         return calls[-1].results[0]
 
     if with_views:
@@ -64,19 +68,3 @@ def unwrapped(wrapper: Call, offset_of: Callable[[Value], Any]) -> list[Call]:
         kwargs |= dict(zip(names, written, strict=True))
     result = returned[0] if split == 1 else tuple(returned)
     return [*calls, wrapper.derive(op, (), result, kwargs=kwargs).with_all_arguments()]
-
-
-def _placed(info: Any, base: TensorType, base_offset: Any) -> tuple[Any, Any, int] | None:
-    """A view's shape, strides and offset from its base, where these are plain numbers.
-
-    Torch counts from the start of the storage, even for a slice. That is wrong for a base with an
-    offset of its own, and the offset at run time need not be the traced one.
-    """
-    if not isinstance(base_offset, int):
-        return None
-    if isinstance(getattr(info, "storage_offset", None), int):
-        return info.size, info.stride, info.storage_offset - base_offset
-    if base_offset and base.static and isinstance(getattr(info, "start", None), int):
-        shape = [info.end - info.start if d == info.dim else n for d, n in enumerate(base.shape)]
-        return shape, base.strides, info.start * base.strides[info.dim] - base_offset
-    return None
