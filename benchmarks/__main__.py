@@ -18,8 +18,6 @@ from benchmarks.contenders import OURS
 from benchmarks.peak import fma_peak, processor
 
 _TURNS = 4
-# Long enough for the last contender's threads to stop spinning.
-_SETTLE_SECONDS = 0.05
 
 
 @dataclasses.dataclass
@@ -67,7 +65,7 @@ def measure(context, workload, names, empty_caches):
     pipes = {name: pipe for name, pipe in started.items() if not figures[name].failure}
     for _ in range(_TURNS):
         for name, pipe in pipes.items():
-            time.sleep(_SETTLE_SECONDS)
+            time.sleep(contenders.SETTLE_SECONDS)
             pipe.send(True)
             figures[name].turns.append(pipe.recv())
     for name, pipe in pipes.items():

@@ -21,6 +21,8 @@ from benchmarks import workloads
 
 OURS = "opaque"
 _BURST_SECONDS = 0.25
+# Long enough for the last contender's threads to stop spinning.
+SETTLE_SECONDS = 0.05
 
 
 def _onnx_runtime(case, scratch):

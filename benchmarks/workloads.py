@@ -160,10 +160,10 @@ def mixture_of_experts():
     return Case(nn.Sequential(*(Experts() for _ in range(4))), (torch.randn(256, 256),))
 
 
-def _calibrated(model, images):
+def calibrated(model, images):
     """Real batch-norm statistics, without which a random network's results vanish or explode."""
     for module in model.modules():
-        if isinstance(module, nn.BatchNorm2d):
+        if isinstance(module, nn.BatchNorm2d | nn.BatchNorm3d):
             module.momentum = 1.0
     with torch.no_grad():
         model.train()(images)
@@ -176,14 +176,14 @@ def resnet(kind="inference"):
     config = hf.ResNetConfig(layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512])
     model = First(hf.ResNetForImageClassification(config), ("pixel_values",))
     images = torch.randn(4, 3, 224, 224)
-    return Case(_calibrated(model, images), (images,), kind)
+    return Case(calibrated(model, images), (images,), kind)
 
 
 @workload("cnns", "mobilenet")
 def mobilenet():
     config = hf.MobileNetV2Config(tf_padding=False)
     model = First(hf.MobileNetV2ForImageClassification(config), ("pixel_values",))
-    return Case(_calibrated(model, torch.randn(4, 3, 224, 224)), (torch.randn(1, 3, 224, 224),))
+    return Case(calibrated(model, torch.randn(4, 3, 224, 224)), (torch.randn(1, 3, 224, 224),))
 
 
 @workload("cnns", "convnext")
@@ -217,7 +217,7 @@ class UNet(nn.Module):
 @workload("cnns", "unet")
 def unet():
     images = torch.randn(1, 3, 128, 128)
-    return Case(_calibrated(UNet(), images), (images,))
+    return Case(calibrated(UNet(), images), (images,))
 
 
 @workload("generate", "static-cache", cache_implementation="static", disable_compile=True)
@@ -256,12 +256,13 @@ def runner(case, wrap):
     run = wrap(model)
     if case.kind == "inference":
         return lambda: run(*case.inputs)
-    weights = list(model.parameters())
+    return lambda: gradients(run, case.inputs)[0]
 
-    def step():
-        with torch.enable_grad():
-            result = run(*case.inputs)
-            seed = torch.linspace(-1, 1, result.shape[-1]).expand_as(result)
-            return torch.autograd.grad(result, weights, seed, allow_unused=True)[0]
 
-    return step
+def gradients(model, inputs):
+    """One forward and backward pass."""
+    with torch.enable_grad():
+        result = model(*inputs)
+        seed = torch.linspace(-1, 2, result.shape[-1]).expand_as(result)
+        weights = [weight for weight in model.parameters() if weight.requires_grad]
+        return list(torch.autograd.grad(result, weights, seed, materialize_grads=True))

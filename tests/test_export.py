@@ -413,3 +413,21 @@ def test_as_jax_returns_updates_and_refuses_what_it_cannot_do():
     assert program(torch.tensor([1.0, -2, 3, 4])) == 8
     with pytest.raises(ExportError, match="aten::index"):
         program.as_jax()
+
+
+def test_inputs_that_a_dynamic_compile_has_seen_export_as_static():
+    x = torch.randn(5, 3)
+    torch._dynamo.maybe_mark_dynamic(x, 0)
+    assert not ob.export(torch.sin, (x,)).signature.symbols
+
+
+def test_forward_with_star_args_keeps_its_conditions_on_sizes():
+    def model(*xs):
+        return xs[0] + xs[1].sum() if xs[0].numel() > xs[1].numel() else xs[0]
+
+    examples, auto = (torch.randn(8), torch.randn(3)), {0: torch.export.Dim.AUTO}
+    program = ob.export(model, examples, dynamic_shapes={"xs": (auto, auto)})
+    fitting = torch.randn(12), torch.randn(5)
+    assert_same(program(*fitting), model(*fitting))
+    with pytest.raises(ob.errors.InputError):
+        program(torch.randn(4), torch.randn(9))

@@ -108,7 +108,9 @@ def _prepared(model: Any, args: Any, kwargs: dict[str, Any], dynamic_shapes: Any
     def distinct(tensor: torch.Tensor) -> torch.Tensor:
         repeated = id(tensor) in seen
         seen.add(id(tensor))
-        return tensor.clone() if repeated else tensor
+        # Detaching drops the marks that torch.compile leaves, which would make sizes dynamic.
+        bare = tensor.detach().clone() if repeated else tensor.detach()
+        return bare.requires_grad_(tensor.requires_grad)
 
     args, kwargs = private.tree_map_only(
         torch.Tensor, distinct, (args, {n: kwargs[n] for n in names})

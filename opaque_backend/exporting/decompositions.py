@@ -53,5 +53,7 @@ def decomposed(program: ExportedProgram, table: Mapping[Any, Any]) -> ExportedPr
             part.recompile()
     editable = copy.copy(program)
     editable._graph_module = module
+    # Torch cannot run these on a forward that takes *args. The Signature checks the same.
+    editable._guards_code = []
     with exact_views([node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]):
         return editable.run_decompositions(dict(table))
