@@ -38,6 +38,11 @@ class Options:
         """Whether programs run on the private CPU client, and so on torch's own memory."""
         return bool(self.device == "cpu")
 
+    @property
+    def prefers_faster_kernels(self) -> bool:
+        """Whether an op that could be lowered may run in ATen instead."""
+        return self.shares_memory and not self.require_full_compilation
+
     @classmethod
     def parse(cls, given: Mapping[str, Any] | None) -> "Options":
         given = dict(given or {})

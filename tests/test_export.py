@@ -18,7 +18,9 @@ from torch.export import Dim
 import opaque_backend as ob
 from opaque_backend.errors import BadDataError, ExportError, InputError, OptionError
 
-STRATEGIES = ["nostrict", "strict", "dynamo", "jit"]
+HAS_TRACE = hasattr(torch.jit, "trace")
+needs_trace = pytest.mark.skipif(not HAS_TRACE, reason="this torch has no torch.jit.trace")
+STRATEGIES = ["nostrict", "strict", "dynamo", pytest.param("jit", marks=needs_trace)]
 pytestmark = pytest.mark.filterwarnings('ignore:strategy="jit" runs')
 
 
@@ -153,6 +155,7 @@ class NeedsStorage(nn.Module):
         return self.then(x + self.calls)
 
 
+@needs_trace
 def test_fallback_reaches_a_trace_and_says_that_it_runs_the_model():
     with pytest.warns(UserWarning, match="runs the model for real"):
         program = ob.export(NeedsStorage(torch.sin), (torch.ones(2),))
@@ -169,11 +172,12 @@ def test_fallback_never_runs_a_black_box_drops_a_dimension_or_bakes_in_a_branch(
         return x + 1
 
     plain = ob.opaque(lambda x: runs.append(1) or x + 1)
+    branching = "would bake in a value" if HAS_TRACE else "no longer has torch.jit.trace"
     attempts = [
         (NeedsStorage(counted), None, "would run test::counted"),
         (NeedsStorage(plain), None, "would run test_export::<lambda>"),
         (NeedsStorage(torch.sin), ({0: Dim("n")},), "cannot keep dynamic_shapes"),
-        (Wrapped(lambda x: x + 1 if x.sum() > 0 else x - 1), None, "would bake in a value"),
+        (Wrapped(lambda x: x + 1 if x.sum() > 0 else x - 1), None, branching),
     ]
     for model, dynamic_shapes, cause in attempts:
         with pytest.raises(

@@ -263,3 +263,9 @@ def test_lstm(training):
     with torch._dynamo.config.patch(allow_rnn=True), torch.set_grad_enabled(training):
         programs = check(lambda x: lstm(x.sin())[0] * 2, x, islands=None)
     assert "sine" in stablehlo_ops(programs.text)
+
+
+def test_gradient_of_a_filled_value_counts_each_index_once():
+    x, value = torch.randn(5, 5, requires_grad=True), torch.tensor(2.0, requires_grad=True)
+    programs = check(torch.index_fill, x, 1, torch.tensor([0, 1, 1, 3, 3]), value, islands=None)
+    assert "aten::index_fill" not in programs.ops

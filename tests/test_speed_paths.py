@@ -55,6 +55,8 @@ def test_convolutions_absorb_what_follows_and_keep_nan(freeze, layout):
     x = images().to(memory_format=layout)
     x[0, 0, 0, 0] = torch.nan
     islands = ["aten::convolution"] * 4 + ["aten::max_pool2d_with_indices", "aten::convolution"]
+    relaid = ["aten::clone"] * (layout == torch.contiguous_format)
+    islands = [*relaid, *islands, "aten::silu", *relaid]
     programs = check(
         model.eval().requires_grad_(False), x, islands=islands, freeze=freeze, tolerance=1e-4
     )
@@ -77,9 +79,14 @@ def test_black_box_between_convolutions_sees_eagers_strides():
 
 
 def test_channels_last_is_kept_through_regions():
-    model = nn.Sequential(*(Residual(F.silu) for _ in range(3))).eval().requires_grad_(False)
+    def costly(x):
+        return (x.sin() * x.cos() + x.tanh()).erf() - x.abs().sqrt()
+
+    model = nn.Sequential(*(Residual(costly) for _ in range(3))).eval().requires_grad_(False)
     programs = check(model, images(), islands=None, tolerance=1e-4)
-    assert stablehlo_ops(programs.text).count("transpose") == 2, "on the way in, and on the way out"
+    lowered = stablehlo_ops(programs.text)
+    assert lowered.count("sine") == 3
+    assert lowered.count("transpose") + lowered.count("@aten.clone") == 2, "once in, and once out"
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -98,6 +105,103 @@ def test_convolutional_gradients(training):
     with watching() as programs:
         assert_same(outcome(compiled(model), model), outcome(eager, eager))
     assert "aten::convolution_backward" in programs.ops
+
+
+@pytest.mark.parametrize("affine", [True, False])
+@pytest.mark.parametrize("shape", [(16, 8, 96, 96), (4, 8, 6, 40, 40)])
+def test_batch_norm_trains_channels_last_as_precisely_as_eager(shape, affine):
+    conv, norm = (nn.Conv2d, nn.BatchNorm2d) if len(shape) == 4 else (nn.Conv3d, nn.BatchNorm3d)
+    eager = nn.Sequential(conv(8, 8, 1), norm(8, affine=affine), nn.SiLU(), conv(8, 8, 1))
+    eager[0].bias.data.fill_(3), eager[0].bias.requires_grad_(False)
+    model, exact = copy.deepcopy(eager), copy.deepcopy(eager).double()
+    x = torch.randn(shape, requires_grad=True)
+
+    def outcome(run, module, x):
+        result = run(x)
+        grads = torch.autograd.grad(result.sin().sum(), [x, *module[1].parameters()])
+        return [result, *grads, module[1].running_mean, module[1].running_var]
+
+    with watching() as programs:
+        ours = outcome(compiled(model), model, x)
+    truths = outcome(exact, exact, x.double())
+    for got, want, truth in zip(ours, outcome(eager, eager, x), truths, strict=True):
+        assert significant_strides(got) == significant_strides(want)
+        assert (got - truth).norm() <= 1e-6 * truth.norm() + 2 * (want - truth).norm()
+    saved = [v.tensor for v in programs[0].plan.outputs[1:] if v.tensor.shape == shape]
+    assert any(type.strides[1] == 1 for type in saved)
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right, self.out = (nn.Conv2d(n, 16, 3, padding=1) for n in (16, 16, 24))
+
+    def forward(self, x):
+        joined = torch.cat([self.left(x).relu(), self.right(x).sigmoid()], 1)
+        copies = [joined.clone(memory_format=torch.channels_last) for _ in range(2)]
+        return self.out(joined[:, 4:28] * joined.mean((2, 3), keepdim=True)[:, :24]), *copies
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_cheap_ops_between_convolutions_stay_in_aten(training):
+    model, x = Branches().requires_grad_(False), images().requires_grad_(training)
+    programs = check(model, x, islands=None, tolerance=1e-4)
+    assert "aten::cat" in programs.ops
+    _, first, second = compiled(model)(x)
+    assert first.data_ptr() != second.data_ptr()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"scale_factor": 4},
+        {"scale_factor": (3.3, 4.7), "mode": "bilinear"},
+        {"size": (70, 81), "mode": "bilinear", "align_corners": True},
+        {"size": 64, "mode": "bicubic"},
+    ],
+    ids=str,
+)
+def test_large_resize_runs_in_aten_unless_all_must_be_lowered(settings):
+    def model(x):
+        return F.interpolate(x * 2, **settings) + 1
+
+    x, op = images().requires_grad_(), f"aten::upsample_{settings.get('mode', 'nearest')}2d"
+    assert {op, f"{op}_backward"} <= set(check(model, x, islands=None, tolerance=1e-4).ops)
+    check(model, x, require_full_compilation=True, tolerance=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [(nn.Conv1d(32, 32, 3, 2), (2, 32, 400)), (nn.Conv2d(3, 64, 8, 8), (2, 3, 64, 64))],
+    ids=str,
+)
+def test_convolutions_over_sequences_and_patches_stay_in_xla(layer, shape):
+    check(layer.requires_grad_(False), torch.randn(shape), tolerance=1e-4)
+
+
+def optimised(function, *args, folder, **options):
+    check(function, *args, dump_dir=folder, cache_dir=None, tolerance=1e-4, **options)
+    return "".join(path.read_text() for path in folder.rglob("*optimised.hlo"))
+
+
+def test_large_weight_is_not_the_operand_that_is_repacked(lowerer, tmp_path):
+    x, weight = torch.randn(4, 96), torch.randn(200, 96)
+    assert "f32[200,4]" in optimised(F.linear, x, weight, folder=tmp_path, lowerer=lowerer)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Conv1d(4, 4, 4, padding=3, groups=4),
+        nn.Conv2d(4, 4, (3, 2), (2, 3), (1, 0), (1, 2), groups=4),
+        nn.ConvTranspose2d(4, 4, 3, 2, 2, 1, groups=4),
+    ],
+    ids=str,
+)
+def test_depthwise_convolution_runs_as_shifted_products(layer, lowerer, tmp_path):
+    x = torch.randn(2, 4, 9, 11)[:, :, 0] if len(layer.stride) == 1 else torch.randn(2, 4, 9, 11)
+    text = optimised(layer.requires_grad_(False), x, folder=tmp_path, lowerer=lowerer)
+    assert "multiply(" in text and " convolution(" not in text
 
 
 def test_require_full_compilation_turns_placement_off():

@@ -51,8 +51,9 @@ def module_outcome(module, sample, wrap):
     wanted = [
         x for x in (*module.parameters(), *tree_leaves(args)) if getattr(x, "requires_grad", False)
     ]
-    roots = [x.sin().sum() for x in results if x.requires_grad]
-    grads = torch.autograd.grad(roots, wanted, materialize_grads=True) if roots and wanted else []
+    roots = [x for x in results if x.requires_grad]
+    seeds = [torch.linspace(-1, 2, x.numel()).reshape(x.shape) for x in roots]
+    grads = torch.autograd.grad(roots, wanted, seeds, materialize_grads=True) if roots else []
     return results, grads, list(module.buffers())
 
 

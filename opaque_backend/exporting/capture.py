@@ -220,6 +220,8 @@ def _rehearsed(example: _Example, run: Callable[[_Flat], Any]) -> Any:
 def _through_jit(example: _Example) -> Capture:
     if example.dynamic_shapes:
         raise ExportError("A trace fixes every size, so it cannot keep dynamic_shapes.")
+    if not hasattr(torch.jit, "trace"):
+        raise ExportError(f"torch {torch.__version__} no longer has torch.jit.trace.")
     warnings.warn('strategy="jit" runs the model for real, to trace it.', stacklevel=5)
 
     def trace(flat: _Flat) -> Capture:

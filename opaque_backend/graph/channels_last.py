@@ -11,17 +11,18 @@ from typing import Any
 
 import torch
 
-from opaque_backend.graph.ir import Call, Graph, TensorType, Value, mapped
+from opaque_backend.graph.ir import Call, Graph, TensorType, Value, mapped, view_roots
 
 aten: Any = torch.ops.aten
 
-_ORDER = (0, 2, 3, 1)
-_ALIASES = (aten.alias.default, aten.detach.default)
-_INDIFFERENT = {
+FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+TRAINING_NORMS = ("aten::_native_batch_norm_legit_functional", "aten::native_batch_norm_backward")
+_ALIASES = (aten.alias.default, aten.detach.default, aten.clone.default)
+_INDIFFERENT = {*TRAINING_NORMS} | {
     f"aten::{name}"
     for name in (
         "_native_batch_norm_legit_no_training",
-        *("native_group_norm", "_to_copy", "clone", "cat"),
+        *("native_group_norm", "_to_copy", "cat", "empty_like", "fill"),
         *("max_pool2d_with_indices", "max_pool2d_with_indices_backward", "avg_pool2d"),
         *("avg_pool2d_backward", "constant_pad_nd", "mean", "sum", "hardtanh", "hardswish"),
         *("hardsigmoid", "leaky_relu", "hardtanh_backward", "threshold_backward"),
@@ -31,15 +32,31 @@ _INDIFFERENT = {
 
 def _is_image(value: Value) -> bool:
     type = value.type
-    return type is not None and type.plain and type.static and len(type.shape) == 4
+    return type is not None and type.plain and type.static and len(type.shape) in FORMATS
 
 
-def _twin_of(value: Value) -> Value:
-    return Value(TensorType.dense(value.tensor.shape, value.tensor.dtype, _ORDER))
+def _twin_type(type: TensorType) -> TensorType:
+    return TensorType.dense(type.shape, type.dtype, (0, *range(2, len(type.shape)), 1))
 
 
-def channels_last(graph: Graph, kept: Collection[str]) -> Graph:
-    twins = {v: v for v in graph.inputs if _is_image(v) and v.tensor.order == _ORDER}
+def is_channels_last(value: Value) -> bool:
+    return _is_image(value) and value.tensor.strides == _twin_type(value.tensor).strides
+
+
+def _copy(source: Value, result: Value, origin: Call | None = None) -> Call:
+    rank = len(result.tensor.shape)
+    layout = FORMATS[rank] if is_channels_last(result) else torch.contiguous_format
+    label = (origin.source, origin.module) if origin else ("", "")
+    kwargs = {"memory_format": layout}
+    return Call("aten::clone", aten.clone.default, (source,), kwargs, result, *label)
+
+
+def channels_last(graph: Graph, kept: Collection[str]) -> tuple[Graph, dict[Value, Value]]:
+    """The new graph, and the twin of each image that has one."""
+    twins = {value: value for value in filter(is_channels_last, graph.inputs)}
+    # Twins that nothing outside has seen, so that one copy of each can be the twin itself.
+    private: set[Value] = set()
+    renamed: dict[Value, Value] = {}
     calls: list[Call] = []
 
     def twin_or_itself(value: Value) -> Value:
@@ -49,29 +66,64 @@ def channels_last(graph: Graph, kept: Collection[str]) -> Graph:
         convolves = call.placed and call.name.startswith("aten::convolution")
         if convolves and _is_image(call.args[0]):
             for image in call.args[: 1 if call.name == "aten::convolution" else 2]:
-                if image not in twins:
-                    twins[image] = _twin_of(image)
-                    calls.append(call.derive(aten.clone.default, [image], twins[image]))
+                if image not in twins and not is_channels_last(image):
+                    twins[image] = Value(_twin_type(image.tensor))
+                    calls.append(_copy(image, twins[image], call))
             first = call.result if call.name == "aten::convolution" else call.result[0]
             images = [first] if first else []
-        elif call.target in _ALIASES and call.args[0] in twins:
-            twins[call.result] = twins[call.args[0]]
-            calls.append(call)
+        elif call.target in _ALIASES and call.name not in kept and call.args[0] in twins:
+            twin = twins[call.result] = twins[call.args[0]]
+            if not call.is_view and is_channels_last(call.result) and twin in private:
+                private.remove(twin)
+                renamed[call.result] = twin
+            calls.append(call if call.is_view else _copy(twin, call.result, call))
+            continue
+        elif _slices(call, kept) and call.args[0] in twins:
+            twin = twins[call.args[0]]
+            part = Value(dataclasses.replace(twin.tensor, shape=call.result.tensor.shape))
+            calls += [call, dataclasses.replace(call, args=(twin, *call.args[1:]), result=part)]
+            twins[call.result] = part
             continue
         elif _is_indifferent(call, kept) and any(value in twins for value in call.operands):
             images = list(filter(_is_image, call.results))
         else:
             calls.append(call)
             continue
-        made = {image: _twin_of(image) for image in images}
-        twins.update(made)
+        made = {x: Value(_twin_type(x.tensor)) for x in images if not is_channels_last(x)}
+        twins.update(dict(zip(images, images, strict=True)) | made)
+        private.update(made.values())
         args, kwargs, result = mapped((call.args, call.kwargs, call.result), twin_or_itself, Value)
         calls.append(dataclasses.replace(call, args=args, kwargs=kwargs, result=result))
-        calls += [call.derive(aten.clone.default, [twin], image) for image, twin in made.items()]
-    return graph.with_calls(calls)
+        calls += [_copy(twin, image, call) for image, twin in made.items()]
+    viewed = set(view_roots(calls).values())
+    outputs = mapped(graph.outputs, lambda x: x if x in viewed else renamed.get(x, x), Value)
+    return dataclasses.replace(graph, calls=calls, outputs=outputs), twins
+
+
+def _slices(call: Call, kept: Collection[str]) -> bool:
+    if call.target is not aten.slice.Tensor or call.name in kept or not _is_image(call.result):
+        return False
+    return bool(call.named_args()["step"] == 1)
 
 
 def _is_indifferent(call: Call, kept: Collection[str]) -> bool:
     if not (call.is_aten and call.is_op) or call.name in kept or call.is_random or call.mutates:
         return False
-    return call.name in _INDIFFERENT or torch.Tag.pointwise in call.target.tags
+    resizes = call.name.startswith("aten::upsample_")
+    return resizes or call.name in _INDIFFERENT or torch.Tag.pointwise in call.target.tags
+
+
+def with_channels_last_outputs(graph: Graph, positions: Collection[int]) -> Graph:
+    outputs, calls = list(graph.outputs), list(graph.calls)
+    for at in positions:
+        calls.append(_copy(outputs[at], Value(_twin_type(outputs[at].tensor))))
+        outputs[at] = calls[-1].result
+    return dataclasses.replace(graph, calls=calls, outputs=outputs)
+
+
+def with_channels_last_inputs(graph: Graph, positions: Collection[int]) -> Graph:
+    inputs, calls = list(graph.inputs), []
+    for at in positions:
+        inputs[at] = Value(_twin_type(inputs[at].tensor))
+        calls.append(_copy(inputs[at], graph.inputs[at]))
+    return dataclasses.replace(graph, inputs=inputs, calls=calls + graph.calls)

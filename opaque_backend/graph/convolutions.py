@@ -1,4 +1,4 @@
-"""Joins a convolution with the batch norm, addition and clamp that follow it, as one island.
+"""Joins a convolution with the batch norm, addition and activation that follow it, as one island.
 
 A chain of such islands never returns to XLA, so it copies nothing and keeps to one thread pool.
 """
@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 
+from opaque_backend.graph.channels_last import FORMATS
 from opaque_backend.graph.ir import Call, Graph, Value, leaves
 from opaque_backend.graph.rules.contraction import per_axis
 
 aten: Any = torch.ops.aten
 mkldnn: Any = torch.ops.mkldnn
 
+_ACTIVATIONS = {aten.silu.default: "swish", aten.sigmoid.default: "sigmoid"}
 _CLAMPS = {aten.relu.default: (0, None), aten.hardtanh.default: (-1, 1)}
 
 
@@ -25,8 +27,8 @@ def _folded(weight: Any, bias: Any, *norm: Any) -> tuple[Any, Any]:
     scale = (variance + eps).rsqrt_()
     scale = scale if gain is None else scale.mul_(gain)
     offset = (mean.neg() if bias is None else bias - mean).mul_(scale)
-    scaled = torch.empty_like(weight, memory_format=torch.channels_last)
-    torch.mul(weight, scale.view(-1, 1, 1, 1), out=scaled)
+    scaled = torch.empty_like(weight, memory_format=FORMATS[weight.dim()])
+    torch.mul(weight, scale.view(-1, *[1] * (weight.dim() - 1)), out=scaled)
     return scaled, offset if shift is None else offset.add_(shift)
 
 
@@ -34,10 +36,12 @@ def _packed(weight: Any, geometry: Any, input_shape: Any) -> Any:
     return mkldnn._reorder_convolution_weight(weight, *geometry, input_shape)
 
 
-def _convolution(x: Any, weight: Any, bias: Any, geometry: Any, added: Any, clamp: Any) -> Any:
+def _convolution(
+    x: Any, weight: Any, bias: Any, geometry: Any, added: Any, activation: str, clamp: Any
+) -> Any:
     convolve = mkldnn._convolution_pointwise
     if added is None:
-        result = convolve.default(x, weight, bias, *geometry, "none", [], "")
+        result = convolve.default(x, weight, bias, *geometry, activation, [], "")
     else:
         result = convolve.binary(x, added, weight, bias, *geometry, "add", None, None, [], None)
     # oneDNN's own clamps turn NaN into a number.
@@ -65,7 +69,10 @@ def fuse_convolutions(graph: Graph, kept: Collection[str], prepack: bool) -> Gra
 
     for call in filter(_is_fusible, graph.calls):
         x, weight, bias, strides, padding, dilation, _, _, groups = call.args
-        geometry = [*(list(per_axis(v, 2)) for v in (padding, strides, dilation)), groups]
+        geometry = [
+            *(list(per_axis(v, len(x.tensor.shape) - 2)) for v in (padding, strides, dilation)),
+            groups,
+        ]
         chain, preparation, added, clamp = [call], [], None, None
         if norm := follower(call.result, aten._native_batch_norm_legit_no_training.default):
             statistics = (*norm.args[1:5], norm.args[6])
@@ -83,10 +90,14 @@ def fuse_convolutions(graph: Graph, kept: Collection[str], prepack: bool) -> Gra
         ):
             (added,) = set(total.operands) - {chain[-1].results[0]}
             chain.append(total)
-        if bounded := follower(chain[-1].results[0], *_CLAMPS):
+        activation = "none"
+        if not added and (smooth := follower(chain[-1].results[0], *_ACTIVATIONS)):
+            activation = _ACTIVATIONS[smooth.target]
+            chain.append(smooth)
+        elif bounded := follower(chain[-1].results[0], *_CLAMPS):
             clamp = (*bounded.args[1:], *_CLAMPS[bounded.target][len(bounded.args) - 1 :])
             chain.append(bounded)
-        args, result = (x, weight, bias, geometry, added, clamp), chain[-1].results[0]
+        args, result = (x, weight, bias, geometry, added, activation, clamp), chain[-1].results[0]
         replacements |= {part: [] for part in chain}
         fused = dataclasses.replace(call, target=_convolution, args=args, result=result)
         replacements[chain[-1]] = [*preparation, fused]
@@ -96,7 +107,7 @@ def fuse_convolutions(graph: Graph, kept: Collection[str], prepack: bool) -> Gra
 def _is_fusible(call: Call) -> bool:
     if call.target is not aten.convolution.default or not call.placed or call.args[6]:
         return False
-    return len(call.result.tensor.shape) == 4 and call.result.tensor.dtype == torch.float32
+    return len(call.result.tensor.shape) in FORMATS and call.result.tensor.dtype == torch.float32
 
 
 def _glue(function: Any, args: tuple[Any, ...], result: Any) -> Call:

@@ -22,4 +22,7 @@ def _terms(function: Function, instr: Instr) -> int:
 def core_seconds(region: Region) -> float:
     """At 100 GFLOP/s, and 10 GB/s for what it reads and returns."""
     moved = sum(value.tensor.nbytes for value in region.operands + region.results)
-    return (flops(region.function) if region.function else 0) / 1e11 + moved / 1e10
+    if region.function is None:
+        return moved / 1e10
+    largest = max((math.prod(instr.shape) for instr in region.function.body), default=0)
+    return flops(region.function) / 1e11 + max(moved, largest) / 1e10

@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from opaque_backend import private
 from opaque_backend.errors import CompileError, at
-from opaque_backend.graph import mutating, opaque
+from opaque_backend.graph import mutating, opaque, resize
 from opaque_backend.graph.einsum import WholeEinsums
 from opaque_backend.graph.ir import Call, Graph, Symbol, TensorType, Value, leaves, mapped
 from opaque_backend.graph.sizes import Expr, SizeTable
@@ -78,6 +78,7 @@ class _Importer:
         self._calls: list[Call] = []
         self._constants: dict[Value, Any] = {}
         self._examples: dict[Value, Any] = {}
+        self._missized: set[Value] = set()
 
     def read(self, module: fx.GraphModule) -> Graph:
         examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
@@ -145,8 +146,17 @@ class _Importer:
         call = Call(_name(target), target, args, kwargs, result, at["source"], at["module"])
         if target is torch.ops.higher_order.with_effects:
             return self._without_token(call)
+        if call.name == "aten::_unique" or self._missized.intersection(call.operands):
+            self._forget_sizes(call.results)
         self._append(call)
         return call.result
+
+    def _forget_sizes(self, values: list[Value]) -> None:
+        """Torch finds the size of `_unique`, which `index_fill`'s gradient uses, from zeros."""
+        for value in values:
+            if value.type and (unknown := (None,) * len(value.type.shape)):
+                value.type = TensorType(unknown, value.type.dtype, unknown)
+                self._missized.add(value)
 
     def _without_token(self, wrapped: Call) -> Any:
         """Islands run in program order anyway, so the token passes straight through."""
@@ -163,6 +173,8 @@ class _Importer:
             call.result = self._inline(call)
         elif opaque.is_wrapper(call):
             self._calls.append(opaque.unwrapped(call))
+        elif resize.is_wrapper(call):
+            self._calls.append(resize.unwrapped(call))
         elif mutating.is_wrapper(call):
             self._calls.extend(mutating.unwrapped(call))
         elif call.name == "_c10d_functional::wait_tensor":

@@ -6,15 +6,25 @@ The rules are fixed, from op, shape, dtype and CPU features. docs/performance.md
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from opaque_backend.graph.channels_last import channels_last
+from opaque_backend.graph.batch_norm import with_exact_batch_norms
+from opaque_backend.graph.channels_last import TRAINING_NORMS, channels_last, is_channels_last
 from opaque_backend.graph.convolutions import fuse_convolutions
-from opaque_backend.graph.ir import Call, Graph, Value, leaves, mapped, without_dead_calls
+from opaque_backend.graph.ir import (
+    Call,
+    Graph,
+    Value,
+    leaves,
+    mapped,
+    view_roots,
+    without_dead_calls,
+)
 from opaque_backend.graph.normalise import TORCH_GENERATOR
+from opaque_backend.graph.short_runs import short_runs
 from opaque_backend.options import Options
 
 aten: Any = torch.ops.aten
@@ -28,10 +38,9 @@ _MIN_SORTED_ELEMENTS = 1 << 10
 # ATen's attention works in blocks. XLA's builds every score, which above this leaves the cache.
 _MAX_SCORE_BYTES = 1 << 23
 _ATTENTION = "aten::_scaled_dot_product_flash_attention_for_cpu"
-# Between convolutions that run in ATen, these would be short trips back to XLA.
-_TRAINING_NORMS = ("aten::_native_batch_norm_legit_functional", "aten::native_batch_norm_backward")
+# Beside convolutions that run in ATen, these would be trips back to XLA.
 _WITH_CONVOLUTIONS = {
-    *("aten::convolution", "aten::convolution_backward"),
+    *("aten::convolution", "aten::convolution_backward", *TRAINING_NORMS),
     *("aten::max_pool2d_with_indices", "aten::max_pool2d_with_indices_backward"),
 }
 
@@ -39,52 +48,79 @@ _WITH_CONVOLUTIONS = {
 def place(graph: Graph, options: Options, rebound: Collection[str]) -> Graph:
     """Ops in `rebound` are the user's to run, and stay as they are."""
     kept = {*rebound, *options.opaque_ops}
-    eligible = {
+    if options.rng == "torch":
+        eligible = _eligible(graph, kept)
+        split = (_split_dropout(call) if call in eligible else [call] for call in graph.calls)
+        graph = graph.with_calls([call for calls in split for call in calls])
+    if not options.prefers_faster_kernels:
+        return graph
+    graph = _without_causal_masks(_with_kernels_placed(graph, kept))
+    if not _convolves(call for call in graph.calls if call.placed):
+        return graph
+    # Unless what it saves is channels-last too, training would convert every activation twice.
+    ends = leaves([graph.inputs, graph.outputs], Value)
+    trains = any(call.name in TRAINING_NORMS for call in graph.calls)
+    if not trains or any(map(is_channels_last, ends)):
+        graph = without_dead_calls(channels_last(graph, kept)[0])
+    graph = with_exact_batch_norms(fuse_convolutions(graph, kept, prepack=options.freeze))
+    free = {call for call in _eligible(graph, kept) if call.is_pure and not call.placed}
+    # On channels-last images ATen's kernel for it loses several digits.
+    free = {call for call in free if call.name != "aten::native_group_norm"}
+    return _placed(graph, set(short_runs(graph, free)))
+
+
+def saved_images(forward: Graph, first_saved: int, options: Options) -> list[int]:
+    """Which of the outputs that are saved for the backward pass should stay channels-last."""
+    if not options.prefers_faster_kernels or forward.symbols:
+        return []
+    _, twins = channels_last(_with_kernels_placed(forward, options.opaque_ops), options.opaque_ops)
+    roots = view_roots(forward.calls)
+    seen = {roots.get(v, v) for v in leaves([forward.inputs, forward.outputs[:first_saved]], Value)}
+    return [
+        at
+        for at, value in enumerate(forward.outputs[first_saved:], first_saved)
+        if twins.get(value, value) is not value and roots.get(value, value) not in seen
+        if value.type == value.tensor.contiguous()
+    ]
+
+
+def _eligible(graph: Graph, kept: Collection[str]) -> set[Call]:
+    return {
         call
         for call in graph.calls
         if call.is_op and call.name not in kept
         if all(value.type and value.type.static for value in call.operands + call.results)
     }
-    placed = set() if options.require_full_compilation else set(filter(_faster_in_aten, eligible))
-    convolutional = any(call.name.startswith("aten::convolution") for call in placed)
-    if convolutional:
-        placed |= {call for call in eligible if call.name in _WITH_CONVOLUTIONS}
-    trains_batch_norm = convolutional and any(c.name in _TRAINING_NORMS for c in eligible)
-    if trains_batch_norm:
-        placed |= set(filter(_is_cheap_on_images, eligible))
-    is_causal = functools.cache(functools.partial(_is_causal_mask, graph))
-    calls: list[Call] = []
-    for call in graph.calls:
-        if (
-            call in eligible
-            and call.target is aten.native_dropout.default
-            and options.rng == "torch"
-        ):
-            calls += _split_dropout(call)
-        elif call not in placed:
-            calls.append(call)
-        elif (
-            call.name == _ATTENTION
-            and call.kwargs.get("attn_mask")
-            and is_causal(call.kwargs["attn_mask"])
-        ):
-            # Told that it is causal, the kernel skips half of its work.
-            args, kwargs = (*call.args[:3], 0.0, True), call.kwargs | {"attn_mask": None}
-            calls.append(dataclasses.replace(call, args=args, kwargs=kwargs, placed=FASTER_IN_ATEN))
-        else:
-            calls.append(dataclasses.replace(call, placed=FASTER_IN_ATEN))
-    graph = without_dead_calls(graph.with_calls(calls))
-    if convolutional and not trains_batch_norm:
-        graph = without_dead_calls(channels_last(graph, kept))
-        graph = fuse_convolutions(graph, kept, prepack=options.freeze)
-    return graph
 
 
-def _is_cheap_on_images(call: Call) -> bool:
-    cheap = call.name in _TRAINING_NORMS or (
-        call.is_pure and torch.Tag.pointwise in call.target.tags
+def _convolves(calls: Iterable[Call]) -> bool:
+    return any(call.name.startswith("aten::convolution") for call in calls)
+
+
+def _placed(graph: Graph, chosen: set[Call]) -> Graph:
+    return graph.with_calls(
+        [dataclasses.replace(c, placed=FASTER_IN_ATEN) if c in chosen else c for c in graph.calls]
     )
-    return cheap and any(len(value.tensor.shape) == 4 for value in call.operands)
+
+
+def _with_kernels_placed(graph: Graph, kept: Collection[str]) -> Graph:
+    eligible = _eligible(graph, kept)
+    chosen = set(filter(_faster_in_aten, eligible))
+    if _convolves(chosen):
+        chosen |= {call for call in eligible if call.name in _WITH_CONVOLUTIONS}
+    return _placed(graph, chosen)
+
+
+def _without_causal_masks(graph: Graph) -> Graph:
+    """Told that attention is causal, ATen's kernel skips half of its work."""
+    is_causal, calls = functools.cache(functools.partial(_is_causal_mask, graph)), []
+    for call in graph.calls:
+        mask = call.kwargs.get("attn_mask") if call.placed and call.name == _ATTENTION else None
+        if mask and is_causal(mask):
+            args, kwargs = (*call.args[:3], 0.0, True), call.kwargs | {"attn_mask": None}
+            call = dataclasses.replace(call, args=args, kwargs=kwargs)
+        calls.append(call)
+    return without_dead_calls(graph.with_calls(calls))
 
 
 def _is_causal_mask(graph: Graph, mask: Value) -> bool:
@@ -114,7 +150,11 @@ def _faster_in_aten(call: Call) -> bool:
         case "convolution" | "convolution_backward":
             result = call.result if isinstance(call.result, Value) else call.args[0]
             products = math.prod(result.tensor.shape + shape("weight")[1:])
-            return bool(products >= _MIN_CONVOLUTION_PRODUCTS)
+            # Over patches that do not overlap, and forward over sequences, XLA does as well.
+            window = shape("weight")[2:]
+            patches = min(window) > 1 and window == tuple(call.named_args()["stride"])
+            suits_xla = result is call.result if len(window) == 1 else patches
+            return products >= _MIN_CONVOLUTION_PRODUCTS and not suits_xla
         case (
             "_scaled_dot_product_flash_attention_for_cpu"
             | "_scaled_dot_product_flash_attention_for_cpu_backward"
@@ -129,7 +169,7 @@ def _faster_in_aten(call: Call) -> bool:
         case "topk":
             # It also breaks ties as eager does.
             return True
-    return False
+    return call.name.startswith("aten::upsample_")
 
 
 @functools.cache
@@ -143,6 +183,9 @@ def _dropout_mask(shape: Any, strides: Any, keep: float) -> torch.Tensor:
 
 def _split_dropout(call: Call) -> Iterator[Call]:
     """Only the mask needs torch's generator. It reads no data, so it waits for none."""
+    if call.target is not aten.native_dropout.default:
+        yield call
+        return
     (x, probability, train), (result, mask) = call.args, call.result
     if train is False or not 0 < probability < 1 or 0 in x.tensor.shape or not x.tensor.order:
         yield call

@@ -7,20 +7,22 @@ import torch
 from torch import fx
 
 from opaque_backend import private
-from opaque_backend.graph import opaque
+from opaque_backend.graph import opaque, resize
 from opaque_backend.graph.einsum import einsum
 from opaque_backend.graph.ir import leaves, mapped
 
 _TRACEABLE_MODULES = ("torch", "operator", "_operator", "math", "builtins", "opaque_backend")
 
 
-def protect(module: fx.GraphModule) -> None:
+def protect(module: fx.GraphModule, resizes: bool = False) -> None:
     """Changes `module`, and the graphs inside it, in place."""
     for part in module.modules():
         if not isinstance(part, fx.GraphModule):
             continue
         targets = {
-            node: _protected(node) for node in part.graph.nodes if node.op == "call_function"
+            node: _protected(node, resizes)
+            for node in part.graph.nodes
+            if node.op == "call_function"
         }
         changed = {node: target for node, target in targets.items() if target is not node.target}
         for node, target in changed.items():
@@ -29,10 +31,12 @@ def protect(module: fx.GraphModule) -> None:
             part.recompile()
 
 
-def _protected(node: fx.Node) -> Any:
+def _protected(node: fx.Node, resizes: bool) -> Any:
     target: Any = node.target
     if target is torch.einsum:
         return einsum
+    if target is torch.nn.functional.interpolate and resizes:
+        return resize.interpolate
     if isinstance(target, private.HigherOrderOperator):
         if private.FunctionalTensorMode in target.python_key_table or _is_traced_through(target):
             return target

@@ -15,6 +15,7 @@ from opaque_backend.lowering.dtypes import JAX_DTYPES
 from opaque_backend.lowering.regions import trace_user_lowering
 from opaque_backend.options import Options
 from opaque_backend.program import cache
+from opaque_backend.program.cpu_kernels import suit_cpu_kernels
 from opaque_backend.program.custom_calls import attributes, custom_call, target_name
 from opaque_backend.program.describe import describe, describe_calls
 from opaque_backend.program.dumps import dump
@@ -24,6 +25,7 @@ from opaque_backend.program.stitch import TOKEN
 from opaque_backend.runtime.client import cpu_device, route_to_bridge, tracing
 from opaque_backend.runtime.execution import Runner
 from opaque_backend.runtime.host import Span
+from opaque_backend.runtime.thread_pools import xla_threads
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +66,8 @@ class CpuExecutable(Executable):
     def _load(self, options: Options) -> tuple[Any, bytes]:
         for island in self.plan.islands:
             route_to_bridge(target_name(island.name))
-        device, settings = cpu_device(), private.CompileOptions()
+        threads = xla_threads(self.plan)
+        device, settings = cpu_device(threads), private.CompileOptions()
         overrides = dict(XLA_OPTIONS)
         if any(value.tensor.dtype in HALF_DTYPES for value in self.plan.block.inputs):
             # The default schedule widens every 16-bit weight up front, and holds them all.
@@ -74,7 +77,7 @@ class CpuExecutable(Executable):
         parts = {
             "plan": description,
             "lowerer": self.lowerer,
-            "threads": torch.get_num_threads(),
+            "threads": threads,
             "registered lowerings": self._user_lowering_texts(),
         }
         key = cache.cache_key(parts)
@@ -88,6 +91,7 @@ class CpuExecutable(Executable):
             log.info("Compiling program %s through %s", key[:12], self.lowerer)
             stage(f"lowering through {self.lowerer}")
             module = self._module()
+            suit_cpu_kernels(module)
             stage("optimising in XLA")
             loaded = device.client.compile_and_load(module, private.DeviceList((device,)), settings)
             stored = loaded.serialize()

@@ -73,7 +73,7 @@ class DeviceExecutable(Executable):
                     "Export it again with that device, to keep those ops on the host."
                 )
         first = sharding.mesh.devices.flat[0] if sharding else find_device(options)
-        self._first_device = jax.sharding.SingleDeviceSharding(first)
+        self._first_device = jax.sharding.make_single_device_sharding(first)
         self._places = list(map(self._place, self._fed_slots))
         self._constants = Residents(dict(enumerate(plan.constants.values(), len(plan.inputs))))
         self._per_shard = {

@@ -23,7 +23,7 @@ _threads_lost = False
 
 
 def cpu_device(threads: int | None = None, client: int = 0) -> Any:
-    """A device whose thread pool is as large as torch's."""
+    """By default its thread pool is as large as torch's."""
     with _lock:
         return _device(threads or torch.get_num_threads(), client)
 

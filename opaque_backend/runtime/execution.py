@@ -18,13 +18,17 @@ from opaque_backend.runtime.buffers import Feeder
 from opaque_backend.runtime.client import cpu_device
 from opaque_backend.runtime.direct import direct_table
 from opaque_backend.runtime.host import Span, spanned
-from opaque_backend.runtime.thread_pools import before_long_work, dismiss_torch_threads
+from opaque_backend.runtime.thread_pools import before_long_work, dismiss_torch_threads, xla_threads
 
 # A client runs at most 32 programs at once, and one that waits in an island keeps its place.
 # Further calls go to another client, or islands that call compiled code could wait forever.
 _CALLS_PER_CLIENT = 28
 # The ids of calls that are not running now, as a heap.
 _idle_calls: list[int] = []
+# Newer versions of jaxlib have no such checks.
+_UNCHECKED = (
+    {"_skip_checks": True} if "_skip_checks" in private.array_result_handler.__doc__ else {}
+)
 
 
 @functools.cache
@@ -44,9 +48,9 @@ class _Loaded:
             [v.tensor for v in fed], list(map(plan.order, fed)), self.device
         ).arrays
         types = [(plan.held_shape(v), JAX_DTYPES[v.tensor.dtype]) for v in plan.block.outputs]
-        here = jax.sharding.SingleDeviceSharding(self.device)
+        here = jax.sharding.make_single_device_sharding(self.device)
         self._handlers = [
-            private.array_result_handler(jax.core.ShapedArray(*type), here, True, _skip_checks=True)
+            private.array_result_handler(jax.core.ShapedArray(*type), here, True, **_UNCHECKED)
             for type in types + [((), JAX_DTYPES[torch.int32])] * has_token
         ]
 
@@ -62,7 +66,7 @@ class Runner:
     ) -> None:
         self._plan, self._islands = plan, islands
         self._serialised = serialised if islands else b""
-        self._threads = torch.get_num_threads()
+        self._threads = xla_threads(plan)
         self._table = direct_table(plan)
         # Serving also watches for Ctrl-C, which a loop of native islands must be able to see.
         self._serves = any(

@@ -11,7 +11,6 @@ from opaque_backend.graph.array import (
     Array,
     Unlowerable,
     broadcast_shape,
-    concatenate,
     emit,
     full,
     iota,
@@ -35,29 +34,34 @@ def checked(index: Array, size: Any, *, wraps: bool = False) -> Array:
     return where(index < 0, index + size, index) if wraps else index
 
 
-def _stacked(indices: Sequence[Array]) -> Array:
-    shape = broadcast_shape(indices)
-    return concatenate([i.expand(shape).reshape((*shape, 1)) for i in indices], len(shape))
+def _as_rows(x: Array, indices: Sequence[Array]) -> tuple[Array, Array]:
+    """Merges the indexed dimensions. XLA fuses one index into a gather, but builds a stack."""
+    sizes = x.shape[: len(indices)]
+    narrow = statically_known_true(math.prod(sizes) < 2**31)
+    row, *others = (index.to(torch.int32 if narrow else torch.int64) for index in indices)
+    for index, size in zip(others, sizes[1:], strict=True):
+        row = row * size + index
+    return x.reshape((math.prod(sizes), *x.shape[len(indices) :])), row.reshape((*row.shape, 1))
 
 
 def gather(x: Array, indices: Sequence[Array]) -> Array:
     """`x[*indices]` for valid, non-negative indices."""
-    stacked = _stacked(indices)
-    shape = stacked.shape[:-1] + x.shape[len(indices) :]
+    rows, index = _as_rows(x, indices)
+    shape = index.shape[:-1] + rows.shape[1:]
     if statically_known_true(x.size == 0):
         return full(shape, 0, x.dtype)
-    return emit("gather", [x, stacked], shape, x.dtype)
+    return emit("gather", [rows, index], shape, x.dtype)
 
 
 def scatter(x: Array, indices: Sequence[Array], updates: Array, combine: str) -> Array:
     """Combines `updates` into `x[*indices]`."""
-    stacked = _stacked(indices)
-    updates = updates.expand(stacked.shape[:-1] + x.shape[len(indices) :])
+    rows, index = _as_rows(x, indices)
+    updates = updates.expand(index.shape[:-1] + rows.shape[1:])
     if statically_known_true(x.size * updates.size == 0):
         return x
     if x.dtype == torch.bool and combine != "set":
         raise Unlowerable("it accumulates booleans")
-    return emit("scatter", [x, stacked, updates], x.shape, x.dtype, combine)
+    return emit("scatter", [rows, index, updates], rows.shape, x.dtype, combine).reshape(x.shape)
 
 
 def _selection_order(dims: Sequence[int], index_rank: int, result_rank: int) -> list[int]:

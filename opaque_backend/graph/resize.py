@@ -1,0 +1,77 @@
+"""Keeps a large image resize whole, so that ATen can run it. Tracing dissolves it into gathers."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+
+from opaque_backend.graph.ir import Call
+from opaque_backend.graph.rules.contraction import per_axis
+
+_MODES = ("nearest", "bilinear", "bicubic")
+_MIN_ELEMENTS = 1 << 16
+
+
+def _kernel(mode: str, suffix: str = "") -> Any:
+    return getattr(torch.ops.aten, f"upsample_{mode}2d{suffix}").default
+
+
+def _settings(mode: str, align_corners: bool, scales: list[float] | None) -> list[Any]:
+    return [*[align_corners] * (mode != "nearest"), *(scales or ())]
+
+
+@torch.library.custom_op("opaque_backend::resize", mutates_args=())
+def _resize(
+    x: torch.Tensor, size: list[int], mode: str, align_corners: bool, scales: list[float] | None
+) -> torch.Tensor:
+    return _kernel(mode)(x, size, *_settings(mode, align_corners, scales))
+
+
+def _remember(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.shape, ctx.arguments = inputs[0].shape, inputs[1:]
+
+
+def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    size, mode, *rest = ctx.arguments
+    return _kernel(mode, "_backward")(grad, size, ctx.shape, *_settings(mode, *rest)), *[None] * 4
+
+
+_resize.register_fake(_resize._init_fn)
+_resize.register_autograd(_backward, setup_context=_remember)
+
+
+def interpolate(
+    input: torch.Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> torch.Tensor:
+    settings = size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
+    dissolved = torch.nn.functional.interpolate(input, *settings)
+    factors = scale_factor if isinstance(scale_factor, list | tuple) else [scale_factor or 1]
+    if (
+        mode not in _MODES
+        or recompute_scale_factor
+        or antialias
+        or (input.dim(), input.dtype) != (4, dissolved.dtype)
+        or not input.is_floating_point()
+        or not all(isinstance(n, int | float) for n in (*input.shape, *dissolved.shape, *factors))
+        or math.prod(dissolved.shape) < _MIN_ELEMENTS
+    ):
+        return dissolved
+    scales = None if scale_factor is None else list(map(float, per_axis(factors, 2)))
+    return _resize(input, list(dissolved.shape[2:]), mode, bool(align_corners), scales)
+
+
+def is_wrapper(call: Call) -> bool:
+    return call.name == _resize._qualname
+
+
+def unwrapped(call: Call) -> Call:
+    x, size, mode, *rest = call.args
+    kernel, args = _kernel(mode), (x, size, *_settings(mode, *rest))
+    return dataclasses.replace(call, name=kernel._schema.name, target=kernel, args=args)
