@@ -10,12 +10,11 @@ from torch import fx
 
 from opaque_backend import private
 from opaque_backend.errors import OptionError
-from opaque_backend.graph.channels_last import with_channels_last_inputs, with_channels_last_outputs
 from opaque_backend.graph.importer import import_graph
-from opaque_backend.graph.ir import Graph, leaves, mapped
+from opaque_backend.graph.ir import leaves, mapped
 from opaque_backend.graph.mutating import exact_views
-from opaque_backend.graph.placement import saved_images
 from opaque_backend.graph.protect import protect
+from opaque_backend.graph.saved_images import SavedImages
 from opaque_backend.lowering.regions import choose_lowerer
 from opaque_backend.lowering.worker_client import start_worker
 from opaque_backend.options import Options
@@ -45,7 +44,8 @@ def opaque_stablehlo(
         gm.recompile()
         return _nested(opaque_stablehlo(gm, example_inputs, options=options), nesting)
     parsed = Options.parse(options)
-    origin, saved = Origin(), SavedImages()
+    origin = Origin()
+    saved: SavedImages
     if (
         choose_lowerer(parsed.lowerer) == "torch_xla"
         and cache.is_empty(parsed.cache_dir)
@@ -57,7 +57,7 @@ def opaque_stablehlo(
         def compile_graph(module: fx.GraphModule, _: Any = None) -> Any:
             graph = import_graph(module, parsed.inline_ops)
             if kind != "inference":
-                graph = saved.relaid(kind, module, graph, parsed)
+                graph = saved.forward(graph, parsed) if kind == "forward" else saved.backward(graph)
             source = dataclasses.replace(origin, kind=kind)
             if parsed.freeze and kind == "inference":
                 weights = private.TracingContext.get().fw_metadata.static_input_indices
@@ -70,13 +70,13 @@ def opaque_stablehlo(
         return compile_graph
 
     def split_joint_graph(joint: fx.GraphModule, inputs: Any, **settings: Any) -> Any:
+        nonlocal saved
         # Merging equal calls would run a black box less often than eager. XLA merges the rest.
         with torch._functorch.config.patch(cse=False):
             forward, backward = private.min_cut_rematerialization_partition(
                 joint, inputs, **settings
             )
-        saved.first = settings["num_fwd_outputs"]
-        saved.names = [node.name for node in backward.graph.find_nodes(op="placeholder")]
+        saved = SavedImages(forward, backward, settings["num_fwd_outputs"])
         origin.backward = lambda: compiler("backward")(backward)
         return forward, backward
 
@@ -89,23 +89,6 @@ def opaque_stablehlo(
             partition_fn=split_joint_graph,
             keep_inference_input_mutations=True,
         )(gm, example_inputs)
-
-
-class SavedImages:
-    """Lets activations pass channels-last from the forward graph to the backward one."""
-
-    first: int
-    # The backward graph's inputs, which are named after the nodes that the forward one returns.
-    names: list[str]
-    _positions: list[int]
-
-    def relaid(self, kind: str, module: fx.GraphModule, graph: Graph, options: Options) -> Graph:
-        if kind == "backward":
-            return with_channels_last_inputs(graph, self._positions)
-        nodes: Any = module.graph.output_node().args[0]
-        chosen = saved_images(graph, self.first, options)
-        self._positions = [self.names.index(nodes[at].name) for at in chosen]
-        return with_channels_last_outputs(graph, chosen)
 
 
 def _nested(run: Callable[..., Any], nesting: Any) -> Callable[..., Any]:

@@ -52,12 +52,12 @@ def _in_thirds(work, count):
 
 @contextlib.contextmanager
 def _interrupts():
-    """Yields a list. While it has an item, the main thread may be interrupted."""
-    armed, done = [], threading.Event()
+    """They strike only this package's frames and an island's. Torch's do not survive one."""
+    done = threading.Event()
 
-    def handle(*_):
-        if armed:
-            armed.clear()
+    def handle(_, frame):
+        module = frame.f_globals.get("__name__") or frame.f_code.co_filename.strip("<>")
+        if module.startswith(("opaque_backend", "support")):
             raise KeyboardInterrupt
 
     def send():
@@ -67,7 +67,7 @@ def _interrupts():
     before, sender = signal.signal(signal.SIGINT, handle), threading.Thread(target=send)
     sender.start()
     try:
-        yield armed
+        yield
     finally:
         done.set(), sender.join()
         signal.signal(signal.SIGINT, before)
@@ -82,26 +82,26 @@ def calls(share):
             raise KeyError("injected")
         return inner(x) if mood == 2 else x + 1
 
-    def model(x, mood):
+    # One input, since Dynamo's check that two are no aliases fails now and then under threads.
+    def model(given):
+        x, mood = given[:-1], given[-1, 0].long()
         rows = x[(mood == 3) * len(x) + torch.arange(len(x))]
         return my_op(torch.special.bessel_j0(moody(rows @ x / len(x), mood) * 2) @ x)
 
     run, seen = compiled(model, dynamic=False), collections.Counter()
     # XLA hands the larger size to its own threads.
-    inputs = [torch.randn(size, size) for size in (4, 4, 96, 96)]
-    moods = list(map(torch.tensor, range(4)))
-    expected = [{0: model(x, moods[0]), 2: model(x, moods[2])} for x in inputs]
-    for x in inputs:
-        run(x, moods[2])
+    inputs = [
+        [torch.cat([x, torch.full([1, len(x)], mood)]) for mood in range(4)]
+        for x in (torch.randn(size, size) for size in (4, 4, 96, 96))
+    ]
+    expected = [{mood: model(by_mood[mood]) for mood in (0, 2)} for by_mood in inputs]
+    for by_mood in inputs:
+        run(by_mood[2])
 
-    def call(armed):
+    def call():
         at, mood = random.randrange(len(inputs)), random.choice([0] * 7 + [1, 2, 3])
         try:
-            try:
-                armed.append(True)
-                result = run(inputs[at], moods[mood])
-            finally:
-                armed.clear()
+            result = run(inputs[at][mood])
         except KeyboardInterrupt:
             return "interrupted"
         except (KeyError, BadDataError) as error:
@@ -110,13 +110,13 @@ def calls(share):
         assert torch.allclose(result, expected[at][mood], atol=1e-4)
         return "nested" if mood else "plain"
 
-    def repeat(count, armed):
-        return collections.Counter(call(armed) for _ in range(count // THREADS))
+    def repeat(count):
+        return collections.Counter(call() for _ in range(count // THREADS))
 
     def work(count):
-        with _interrupts() as armed, concurrent.futures.ThreadPoolExecutor(THREADS - 1) as pool:
-            others = [pool.submit(repeat, count, []) for _ in range(THREADS - 1)]
-            for outcomes in [repeat(count, armed), *(other.result() for other in others)]:
+        with _interrupts(), concurrent.futures.ThreadPoolExecutor(THREADS - 1) as pool:
+            others = [pool.submit(repeat, count) for _ in range(THREADS - 1)]
+            for outcomes in [repeat(count), *(other.result() for other in others)]:
                 seen.update(outcomes)
 
     growth = _in_thirds(work, int(100_032 * share))

@@ -435,3 +435,13 @@ def test_forward_with_star_args_keeps_its_conditions_on_sizes():
     assert_same(program(*fitting), model(*fitting))
     with pytest.raises(ob.errors.InputError):
         program(torch.randn(4), torch.randn(9))
+
+
+def test_exporting_a_training_step_leaves_no_hook_behind():
+    class Step(nn.Linear):
+        def forward(self, x):
+            return torch.autograd.grad(super().forward(x).sum(), self.weight)
+
+    model, x = Step(3, 2), torch.randn(4, 3)
+    close(ob.export(model, (x,))(x), model(x))
+    assert not nn.modules.module._global_buffer_registration_hooks

@@ -71,6 +71,7 @@ def capture(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, strategy: s
             return _STRATEGIES[name](example)._replace(strategy=name)
         except Exception as error:
             failures[name] = error
+        finally:
             # A failed torch.export leaves its hook behind, which breaks later compiles.
             for leaked in set(hooks) - users_hooks:
                 del hooks[leaked]

@@ -35,15 +35,15 @@ def _is_image(value: Value) -> bool:
     return type is not None and type.plain and type.static and len(type.shape) in FORMATS
 
 
-def _twin_type(type: TensorType) -> TensorType:
+def twin_type(type: TensorType) -> TensorType:
     return TensorType.dense(type.shape, type.dtype, (0, *range(2, len(type.shape)), 1))
 
 
 def is_channels_last(value: Value) -> bool:
-    return _is_image(value) and value.tensor.strides == _twin_type(value.tensor).strides
+    return _is_image(value) and value.tensor.strides == twin_type(value.tensor).strides
 
 
-def _copy(source: Value, result: Value, origin: Call | None = None) -> Call:
+def copy_into(result: Value, source: Value, origin: Call | None = None) -> Call:
     rank = len(result.tensor.shape)
     layout = FORMATS[rank] if is_channels_last(result) else torch.contiguous_format
     label = (origin.source, origin.module) if origin else ("", "")
@@ -67,8 +67,8 @@ def channels_last(graph: Graph, kept: Collection[str]) -> tuple[Graph, dict[Valu
         if convolves and _is_image(call.args[0]):
             for image in call.args[: 1 if call.name == "aten::convolution" else 2]:
                 if image not in twins and not is_channels_last(image):
-                    twins[image] = Value(_twin_type(image.tensor))
-                    calls.append(_copy(image, twins[image], call))
+                    twins[image] = Value(twin_type(image.tensor))
+                    calls.append(copy_into(twins[image], image, call))
             first = call.result if call.name == "aten::convolution" else call.result[0]
             images = [first] if first else []
         elif call.target in _ALIASES and call.name not in kept and call.args[0] in twins:
@@ -76,7 +76,7 @@ def channels_last(graph: Graph, kept: Collection[str]) -> tuple[Graph, dict[Valu
             if not call.is_view and is_channels_last(call.result) and twin in private:
                 private.remove(twin)
                 renamed[call.result] = twin
-            calls.append(call if call.is_view else _copy(twin, call.result, call))
+            calls.append(call if call.is_view else copy_into(call.result, twin, call))
             continue
         elif _slices(call, kept) and call.args[0] in twins:
             twin = twins[call.args[0]]
@@ -89,12 +89,12 @@ def channels_last(graph: Graph, kept: Collection[str]) -> tuple[Graph, dict[Valu
         else:
             calls.append(call)
             continue
-        made = {x: Value(_twin_type(x.tensor)) for x in images if not is_channels_last(x)}
+        made = {x: Value(twin_type(x.tensor)) for x in images if not is_channels_last(x)}
         twins.update(dict(zip(images, images, strict=True)) | made)
         private.update(made.values())
         args, kwargs, result = mapped((call.args, call.kwargs, call.result), twin_or_itself, Value)
         calls.append(dataclasses.replace(call, args=args, kwargs=kwargs, result=result))
-        calls += [_copy(twin, image, call) for image, twin in made.items()]
+        calls += [copy_into(image, twin, call) for image, twin in made.items()]
     viewed = set(view_roots(calls).values())
     outputs = mapped(graph.outputs, lambda x: x if x in viewed else renamed.get(x, x), Value)
     return dataclasses.replace(graph, calls=calls, outputs=outputs), twins
@@ -111,19 +111,3 @@ def _is_indifferent(call: Call, kept: Collection[str]) -> bool:
         return False
     resizes = call.name.startswith("aten::upsample_")
     return resizes or call.name in _INDIFFERENT or torch.Tag.pointwise in call.target.tags
-
-
-def with_channels_last_outputs(graph: Graph, positions: Collection[int]) -> Graph:
-    outputs, calls = list(graph.outputs), list(graph.calls)
-    for at in positions:
-        calls.append(_copy(outputs[at], Value(_twin_type(outputs[at].tensor))))
-        outputs[at] = calls[-1].result
-    return dataclasses.replace(graph, calls=calls, outputs=outputs)
-
-
-def with_channels_last_inputs(graph: Graph, positions: Collection[int]) -> Graph:
-    inputs, calls = list(graph.inputs), []
-    for at in positions:
-        inputs[at] = Value(_twin_type(inputs[at].tensor))
-        calls.append(_copy(inputs[at], graph.inputs[at]))
-    return dataclasses.replace(graph, inputs=inputs, calls=calls + graph.calls)

@@ -20,7 +20,6 @@ from opaque_backend.graph.ir import (
     Value,
     leaves,
     mapped,
-    view_roots,
     without_dead_calls,
 )
 from opaque_backend.graph.normalise import TORCH_GENERATOR
@@ -54,7 +53,7 @@ def place(graph: Graph, options: Options, rebound: Collection[str]) -> Graph:
         graph = graph.with_calls([call for calls in split for call in calls])
     if not options.prefers_faster_kernels:
         return graph
-    graph = _without_causal_masks(_with_kernels_placed(graph, kept))
+    graph = _without_causal_masks(with_kernels_placed(graph, kept))
     if not _convolves(call for call in graph.calls if call.placed):
         return graph
     # Unless what it saves is channels-last too, training would convert every activation twice.
@@ -67,21 +66,6 @@ def place(graph: Graph, options: Options, rebound: Collection[str]) -> Graph:
     # On channels-last images ATen's kernel for it loses several digits.
     free = {call for call in free if call.name != "aten::native_group_norm"}
     return _placed(graph, set(short_runs(graph, free)))
-
-
-def saved_images(forward: Graph, first_saved: int, options: Options) -> list[int]:
-    """Which of the outputs that are saved for the backward pass should stay channels-last."""
-    if not options.prefers_faster_kernels or forward.symbols:
-        return []
-    _, twins = channels_last(_with_kernels_placed(forward, options.opaque_ops), options.opaque_ops)
-    roots = view_roots(forward.calls)
-    seen = {roots.get(v, v) for v in leaves([forward.inputs, forward.outputs[:first_saved]], Value)}
-    return [
-        at
-        for at, value in enumerate(forward.outputs[first_saved:], first_saved)
-        if twins.get(value, value) is not value and roots.get(value, value) not in seen
-        if value.type == value.tensor.contiguous()
-    ]
 
 
 def _eligible(graph: Graph, kept: Collection[str]) -> set[Call]:
@@ -103,7 +87,7 @@ def _placed(graph: Graph, chosen: set[Call]) -> Graph:
     )
 
 
-def _with_kernels_placed(graph: Graph, kept: Collection[str]) -> Graph:
+def with_kernels_placed(graph: Graph, kept: Collection[str]) -> Graph:
     eligible = _eligible(graph, kept)
     chosen = set(filter(_faster_in_aten, eligible))
     if _convolves(chosen):

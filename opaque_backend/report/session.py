@@ -11,6 +11,7 @@ import torch
 from opaque_backend import private
 from opaque_backend.backend import opaque_stablehlo
 from opaque_backend.exporting.program import Program
+from opaque_backend.graph.strides import once
 from opaque_backend.options import Options
 from opaque_backend.program.executable import OBSERVER, Observer
 
@@ -114,9 +115,9 @@ class Snapshot:
         torch.set_rng_state(self._random)
         for tensor, before in reversed(self._before.values()):
             if tensor.layout == torch.strided and not tensor.detach().equal(before):
-                once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+                each = once(tensor.stride())
                 # Through .data, so that autograd sees no write.
-                tensor.data[once].copy_(before[once])
+                tensor.data[each].copy_(before[each])
 
 
 def deferred(

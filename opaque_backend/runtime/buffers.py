@@ -11,7 +11,7 @@ from opaque_backend.errors import IslandError
 from opaque_backend.graph.core import permuted
 from opaque_backend.graph.ir import TensorType
 from opaque_backend.graph.opaque import as_tensor
-from opaque_backend.graph.strides import with_strides
+from opaque_backend.graph.strides import once, with_strides
 from opaque_backend.runtime import _bridge
 from opaque_backend.runtime.checkpoints import ALIGNMENT, move_out_of_checkpoint
 
@@ -63,17 +63,15 @@ def verified(result: Any, shape: Sequence[int | None], dtype: torch.dtype, op: s
 
 def fed_type(type: TensorType, order: Sequence[int]) -> TensorType:
     """How an input lies in its XLA buffer. A dimension that only repeats is passed once."""
-    once = [
+    sizes = [
         size if stride else min(size, 1)
         for size, stride in zip(type.shape, type.strides, strict=True)
     ]
-    return TensorType.dense(permuted(once, order), type.dtype)
+    return TensorType.dense(permuted(sizes, order), type.dtype)
 
 
 def fed_view(tensor: torch.Tensor, type: TensorType, order: Sequence[int]) -> torch.Tensor:
-    return tensor[tuple(slice(None if stride else 1) for stride in type.strides)].permute(
-        tuple(order)
-    )
+    return tensor[once(type.strides)].permute(tuple(order))
 
 
 class Feeder:
