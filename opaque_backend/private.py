@@ -10,6 +10,7 @@ _NAMES_BY_MODULE = {
     "jaxlib._jax": (
         "CompileOptions",
         "DeviceList",
+        "TracebackScope",
         "array_result_handler",
         "dlpack_managed_tensor_to_buffer",
         "get_tfrt_cpu_client",

@@ -22,7 +22,9 @@ from pathlib import Path
 import psutil
 import torch
 from support import compiled, custom_op, my_op, watching
+from torch.fx.experimental.proxy_tensor import make_fx
 
+from opaque_backend.backend import opaque_stablehlo
 from opaque_backend.errors import BadDataError
 
 THREADS, PROCESSES = 8, 4
@@ -73,35 +75,33 @@ def _interrupts():
         signal.signal(signal.SIGINT, before)
 
 
+def _unguarded(function, *examples):
+    """Compiled without Dynamo, whose guards fail now and then under threads, on any backend."""
+    return opaque_stablehlo(make_fx(function, tracing_mode="fake")(*examples), examples)
+
+
 def calls(share):
-    inner = compiled(lambda x: my_op(x @ x / len(x)) + 1, dynamic=False)
+    # XLA hands the larger size to its own threads.
+    inputs, moods = [torch.randn(n, n) for n in (4, 96)], list(map(torch.tensor, range(4)))
+    inner = {len(x): _unguarded(lambda x: my_op(x @ x / len(x)) + 1, x) for x in inputs}
 
     @custom_op()
     def moody(x: torch.Tensor, mood: torch.Tensor) -> torch.Tensor:
         if mood == 1:
             raise KeyError("injected")
-        return inner(x) if mood == 2 else x + 1
+        return inner[len(x)](x) if mood == 2 else x + 1
 
-    # One input, since Dynamo's check that two are no aliases fails now and then under threads.
-    def model(given):
-        x, mood = given[:-1], given[-1, 0].long()
+    def model(x, mood):
         rows = x[(mood == 3) * len(x) + torch.arange(len(x))]
         return my_op(torch.special.bessel_j0(moody(rows @ x / len(x), mood) * 2) @ x)
 
-    run, seen = compiled(model, dynamic=False), collections.Counter()
-    # XLA hands the larger size to its own threads.
-    inputs = [
-        [torch.cat([x, torch.full([1, len(x)], mood)]) for mood in range(4)]
-        for x in (torch.randn(size, size) for size in (4, 4, 96, 96))
-    ]
-    expected = [{mood: model(by_mood[mood]) for mood in (0, 2)} for by_mood in inputs]
-    for by_mood in inputs:
-        run(by_mood[2])
+    runs, seen = [_unguarded(model, x, moods[0]) for x in inputs], collections.Counter()
+    expected = [{mood: model(x, moods[mood]) for mood in (0, 2)} for x in inputs]
 
     def call():
         at, mood = random.randrange(len(inputs)), random.choice([0] * 7 + [1, 2, 3])
         try:
-            result = run(inputs[at][mood])
+            result = runs[at](inputs[at], moods[mood])
         except KeyboardInterrupt:
             return "interrupted"
         except (KeyError, BadDataError) as error:

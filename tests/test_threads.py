@@ -2,16 +2,18 @@
 
 import concurrent.futures
 import contextvars
+import gc
 import os
 import signal
 import threading
 import traceback
+import weakref
 
 import jax
 import numpy as np
 import pytest
 import torch
-from support import assert_same, compiled, custom_op, my_op, python
+from support import assert_same, compiled, custom_op, my_op, python, watching
 from torch import Tensor
 
 pytestmark = pytest.mark.semantics
@@ -188,3 +190,19 @@ def test_no_global_setting_changes():
         """
     )
     assert printed.split() == ["True", "False", "3", "float32"]
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_reset_frees_the_programs(training):
+    def model(x):
+        return my_op(x @ x).sum()
+
+    with watching() as programs:
+        result = compiled(model)(torch.ones(4, 4, requires_grad=training))
+        if training:
+            result.backward()
+    alive = list(map(weakref.ref, programs))
+    del programs, result
+    torch.compiler.reset()
+    gc.collect(), gc.collect()
+    assert [ref() for ref in alive] == [None] * (1 + training)

@@ -1,5 +1,6 @@
 """From a Plan to the kind of executable that its device needs."""
 
+from opaque_backend import private
 from opaque_backend.graph.plan import Plan
 from opaque_backend.options import Options
 from opaque_backend.program.devices import Residents
@@ -16,6 +17,8 @@ def compile_plan(
     residents: Residents | None = None,
     sharding: Sharding | None = None,
 ) -> Executable:
-    if options.shares_memory and sharding is None:
-        return CpuExecutable(plan, lowerer, options)
-    return DeviceExecutable(plan, lowerer, options, residents or Residents({}), sharding)
+    # As in a call, nothing that JAX keeps may hold the caller's code.
+    with private.TracebackScope():
+        if options.shares_memory and sharding is None:
+            return CpuExecutable(plan, lowerer, options)
+        return DeviceExecutable(plan, lowerer, options, residents or Residents({}), sharding)

@@ -13,6 +13,7 @@ import torch
 from jax import lax
 from jax.experimental.scheduling_groups import xla_metadata_call
 
+from opaque_backend import private
 from opaque_backend.graph.partition import MAX_REGION_CALLS
 from opaque_backend.graph.plan import Plan
 from opaque_backend.lowering.artifacts import flatten
@@ -80,7 +81,9 @@ class Executable(abc.ABC):
         state: list[Any] = [*inputs, *self._host.rest_of_state]
         if self.plan.seed is not None:
             state.append(torch.empty((), dtype=torch.int64, device="cpu").random_())
-        outputs = self._run([state[slot] for slot in self._fed_slots], state)
+        # JAX's arrays would hold the code of every caller, and Dynamo frees a graph with its code.
+        with private.TracebackScope():
+            outputs = self._run([state[slot] for slot in self._fed_slots], state)
         if self._has_token:
             raise_failed_check(
                 self._checks, _bridge.read_token(outputs[-1].unsafe_buffer_pointer())
