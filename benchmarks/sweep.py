@@ -5,6 +5,7 @@ python -m benchmarks.sweep [whisper dlrm ...] [--interfaces static,loaded] [--mo
 
 import argparse
 import concurrent.futures
+import copy
 import logging
 import multiprocessing
 import statistics
@@ -76,11 +77,21 @@ def _attempt(make, case, expected):
     """A function that gives eager's result, or else what went wrong."""
     try:
         run = make()
-        difference = _difference(run(*case.inputs), expected)
+        actual = run(*case.inputs)
+        difference = _difference(actual, expected)
     except Exception as error:
         kind = "refused" if str(error).startswith(_REFUSALS) else "FAILED"
         return f"{kind}: {type(error).__name__}: {' '.join(str(error).split())[:600]}"
-    return run if difference <= case.tolerance else f"FAILED: relative error {difference:.1e}"
+    if difference <= case.tolerance or _as_near_the_truth(case, actual, expected):
+        return run
+    return f"FAILED: relative error {difference:.1e}"
+
+
+def _as_near_the_truth(case, actual, expected):
+    """Eager's own rounding can flip a ReLU, and so move a gradient far from float64's."""
+    inputs = (x.double() if x.is_floating_point() else x for x in case.inputs)
+    truth = Step(copy.deepcopy(case.model).double())(*inputs)
+    return _difference(actual, truth) <= 2 * _difference(expected, truth)
 
 
 def _compile_attempt(backend, dynamic, case, expected):

@@ -3,6 +3,7 @@
 import math
 
 from opaque_backend.graph.core import Function, Instr
+from opaque_backend.graph.ir import Call, Value
 from opaque_backend.graph.plan import Region
 
 
@@ -16,6 +17,16 @@ def _terms(function: Function, instr: Instr) -> int:
         return math.prod(function.body[instr.operands[0]].shape[dim] for dim in instr.attrs[0][0])
     if instr.op == "convolution":
         return math.prod(function.body[instr.operands[1]].shape[1:])
+    return 0
+
+
+def products(call: Call) -> int:
+    """The multiplications of a matrix product or a convolution of ATen's."""
+    if call.name in ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm"):
+        return int(math.prod(call.result.tensor.shape) * call.args[-1].tensor.shape[-2])
+    if call.name in ("aten::convolution", "aten::convolution_backward"):
+        result = call.result if isinstance(call.result, Value) else call.args[0]
+        return int(math.prod(result.tensor.shape + call.named_args()["weight"].tensor.shape[1:]))
     return 0
 
 

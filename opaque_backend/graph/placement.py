@@ -14,6 +14,7 @@ import torch
 from opaque_backend.graph.batch_norm import with_exact_batch_norms
 from opaque_backend.graph.channels_last import TRAINING_NORMS, channels_last, is_channels_last
 from opaque_backend.graph.convolutions import fuse_convolutions
+from opaque_backend.graph.cost import products
 from opaque_backend.graph.ir import (
     Call,
     Graph,
@@ -29,11 +30,13 @@ from opaque_backend.options import Options
 aten: Any = torch.ops.aten
 
 FASTER_IN_ATEN = "faster in ATen"
+ON_ONE_THREAD = f"{FASTER_IN_ATEN}: on one thread, which leaves the cores to XLA"
 
 # Below these, leaving XLA costs more than the faster kernel saves.
 _MIN_CONVOLUTION_PRODUCTS = 1 << 18
 _MIN_BFLOAT16_PRODUCTS = 1 << 22
 _MIN_SORTED_ELEMENTS = 1 << 10
+_MINOR_SHARE = 0.15
 # ATen's attention works in blocks. XLA's builds every score, which above this leaves the cache.
 _MAX_SCORE_BYTES = 1 << 23
 _ATTENTION = "aten::_scaled_dot_product_flash_attention_for_cpu"
@@ -56,6 +59,7 @@ def place(graph: Graph, options: Options, rebound: Collection[str]) -> Graph:
     graph = _without_causal_masks(with_kernels_placed(graph, kept))
     if not _convolves(call for call in graph.calls if call.placed):
         return graph
+    minor = _has_minor_convolutions(graph, kept)
     # Unless what it saves is channels-last too, training would convert every activation twice.
     ends = leaves([graph.inputs, graph.outputs], Value)
     trains = any(call.name in TRAINING_NORMS for call in graph.calls)
@@ -65,7 +69,21 @@ def place(graph: Graph, options: Options, rebound: Collection[str]) -> Graph:
     free = {call for call in _eligible(graph, kept) if call.is_pure and not call.placed}
     # On channels-last images ATen's kernel for it loses several digits.
     free = {call for call in free if call.name != "aten::native_group_norm"}
-    return _placed(graph, set(short_runs(graph, free)))
+    graph = _placed(graph, set(short_runs(graph, free)))
+    if minor:
+        graph = _placed(
+            graph, {c for c in graph.calls if c.placed == FASTER_IN_ATEN}, ON_ONE_THREAD
+        )
+    return graph
+
+
+def _has_minor_convolutions(graph: Graph, kept: Collection[str]) -> bool:
+    """Whether ATen has so little to do, beside XLA's products, that one thread is enough."""
+    placed = [call for call in graph.calls if call.placed == FASTER_IN_ATEN]
+    in_aten = sum(map(products, placed))
+    in_xla = sum(products(call) for call in _eligible(graph, kept) if not call.placed)
+    only_convolves = all(call.name in _WITH_CONVOLUTIONS for call in placed)
+    return only_convolves and _MINOR_SHARE * in_xla > in_aten * (torch.get_num_threads() - 1)
 
 
 def _eligible(graph: Graph, kept: Collection[str]) -> set[Call]:
@@ -81,9 +99,9 @@ def _convolves(calls: Iterable[Call]) -> bool:
     return any(call.name.startswith("aten::convolution") for call in calls)
 
 
-def _placed(graph: Graph, chosen: set[Call]) -> Graph:
+def _placed(graph: Graph, chosen: set[Call], reason: str = FASTER_IN_ATEN) -> Graph:
     return graph.with_calls(
-        [dataclasses.replace(c, placed=FASTER_IN_ATEN) if c in chosen else c for c in graph.calls]
+        [dataclasses.replace(c, placed=reason) if c in chosen else c for c in graph.calls]
     )
 
 
@@ -132,22 +150,19 @@ def _faster_in_aten(call: Call) -> bool:
 
     match call.name.removeprefix("aten::"):
         case "convolution" | "convolution_backward":
-            result = call.result if isinstance(call.result, Value) else call.args[0]
-            products = math.prod(result.tensor.shape + shape("weight")[1:])
             # Over patches that do not overlap, and forward over sequences, XLA does as well.
             window = shape("weight")[2:]
             patches = min(window) > 1 and window == tuple(call.named_args()["stride"])
-            suits_xla = result is call.result if len(window) == 1 else patches
-            return products >= _MIN_CONVOLUTION_PRODUCTS and not suits_xla
+            suits_xla = isinstance(call.result, Value) if len(window) == 1 else patches
+            return products(call) >= _MIN_CONVOLUTION_PRODUCTS and not suits_xla
         case (
             "_scaled_dot_product_flash_attention_for_cpu"
             | "_scaled_dot_product_flash_attention_for_cpu_backward"
         ):
             return bool(4 * math.prod(shape("query")[:-1]) * shape("key")[-2] > _MAX_SCORE_BYTES)
         case "mm" | "addmm" | "bmm" | "baddbmm":
-            result, inner = call.result.tensor, call.args[-1].tensor.shape[-2]
-            large = math.prod(result.shape) * inner >= _MIN_BFLOAT16_PRODUCTS
-            return large and result.dtype == torch.bfloat16 and _multiplies_bfloat16()
+            large = products(call) >= _MIN_BFLOAT16_PRODUCTS
+            return large and call.result.tensor.dtype == torch.bfloat16 and _multiplies_bfloat16()
         case "sort":
             return bool(math.prod(shape("self")) >= _MIN_SORTED_ELEMENTS)
         case "topk":

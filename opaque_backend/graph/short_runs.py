@@ -6,13 +6,15 @@ Costs are in bytes of memory traffic.
 import itertools
 from collections.abc import Container, Iterable, Iterator
 
+from opaque_backend.graph.cost import products
 from opaque_backend.graph.ir import Call, Graph, Value, leaves, view_roots
 
 # Dispatching one op, and changing from torch's threads to XLA's and back.
 _CALL, _TRIP = 200_000, 700_000
 # One thread copies each operand into XLA, which then reads it. A result is only written.
 _INTO_XLA, _OUT_OF_XLA = 4, 2
-_PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm")
+# What ATen can lose on a product, where it may reach half of XLA's speed.
+_PRODUCT = 0.2
 
 
 def short_runs(graph: Graph, eligible: Container[Call]) -> Iterator[Call]:
@@ -35,14 +37,9 @@ def short_runs(graph: Graph, eligible: Container[Call]) -> Iterator[Call]:
         made = [value for call in run for value in call.results]
         given = (value for value in made if last_read.get(value, -1) > positions[-1])
         in_xla = _TRIP + _INTO_XLA * size(taken) + _OUT_OF_XLA * size(given)
-        in_aten = sum(_CALL + size(call.operands + call.results) + _slowness(call) for call in run)
+        in_aten = sum(
+            _CALL + size(call.operands + call.results) + _PRODUCT * products(call) for call in run
+        )
         if in_aten < in_xla:
             made_on_host.update(made)
             yield from run
-
-
-def _slowness(call: Call) -> int:
-    """What ATen can lose on a product, where it may reach half of XLA's speed."""
-    if call.name in _PRODUCTS:
-        return int(call.result.tensor.nbytes * call.args[-1].tensor.shape[-2] // 20)
-    return 0

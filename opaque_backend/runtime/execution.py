@@ -18,7 +18,11 @@ from opaque_backend.runtime.buffers import Feeder
 from opaque_backend.runtime.client import cpu_device
 from opaque_backend.runtime.direct import direct_table
 from opaque_backend.runtime.host import Span, spanned
-from opaque_backend.runtime.thread_pools import before_long_work, dismiss_torch_threads, xla_threads
+from opaque_backend.runtime.thread_pools import (
+    one_torch_thread,
+    wants_one_torch_thread,
+    xla_threads,
+)
 
 # A client runs at most 32 programs at once, and one that waits in an island keeps its place.
 # Further calls go to another client, or islands that call compiled code could wait forever.
@@ -76,7 +80,7 @@ class Runner:
         )
         self._has_token = bool(islands or plan.checks)
         self._copies = {0: _Loaded(plan, loaded, self._has_token)}
-        self._starts_with_long_work = None in before_long_work(plan)
+        self._one_torch_thread = wants_one_torch_thread(plan)
 
     def with_spans(self, islands: list[Callable[..., None]], span: Span) -> "Runner":
         """Native islands then run through Python as well, so that they can be timed."""
@@ -87,11 +91,15 @@ class Runner:
         return timed
 
     def __call__(self, tensors: Sequence[torch.Tensor], state: list[Any]) -> list[Any]:
-        if self._starts_with_long_work:
-            dismiss_torch_threads()
         if not self._islands:
             loaded = self._copies[0]
             return loaded.execute(loaded.arrays(tensors))
+        if not self._one_torch_thread:
+            return self._with_islands(tensors, state)
+        with one_torch_thread():
+            return self._with_islands(tensors, state)
+
+    def _with_islands(self, tensors: Sequence[torch.Tensor], state: list[Any]) -> list[Any]:
         try:
             call = heapq.heappop(_idle_calls)
         except IndexError:

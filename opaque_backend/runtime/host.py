@@ -20,7 +20,6 @@ from opaque_backend.runtime import _bridge
 from opaque_backend.runtime.buffers import as_held, dlpack_layout
 from opaque_backend.runtime.callbacks import BINDINGS, resolve
 from opaque_backend.runtime.source import Source, is_verified
-from opaque_backend.runtime.thread_pools import before_long_work, dismiss_torch_threads
 
 _CPU = torch.device("cpu")
 # Their out= forms fill the tensor that they are given, where many others copy into it.
@@ -50,7 +49,6 @@ class HostCode:
         self._slots = {value: slot for slot, value in enumerate([*plan.inputs, *plan.constants])}
         self._permanent = len(self._slots)
         islands = plan.islands
-        self._before_long_work = before_long_work(plan)
         self._reads = {
             island: self._read_from_state(island) for island in [*islands, plan.epilogue]
         }
@@ -192,8 +190,6 @@ class HostCode:
             for value, address in zip(island.results, results, strict=True):
                 if out_form is None:
                     self._send(value, address, island)
-            if island in self._before_long_work:
-                source.line(source.apply(dismiss_torch_threads))
         return function
 
     def _write_epilogue(self) -> str:
