@@ -242,6 +242,10 @@ def _write_docs(outcomes, lowerer, count):
         "Not captured in float32": groups["not captured"],
         "Where `aot_eager` differs from eager too, in some dtype": faults,
     }
+    if wrong := {
+        n for found in outcomes.values() for n, o in found.items() if o.verdict == "wrong"
+    }:
+        sections["Wrong in some dtype"] = wrong
     for title, names in sections.items():
         lines += ["", f"## {title}", "", ", ".join(f"`{name}`" for name in sorted(names))]
     DOCS.write_text("\n".join(lines) + "\n", encoding="utf-8")
