@@ -216,6 +216,21 @@ def test_depthwise_convolution_runs_as_shifted_products(layer, lowerer, tmp_path
     assert "multiply(" in text and " convolution(" not in text
 
 
+def test_clone_of_an_image_keeps_what_a_black_box_overwrites():
+    @custom_op(fake=None, mutates=("x",))
+    def wipe(x: Tensor) -> None:
+        x.zero_()
+
+    def model(x, kernel):
+        before = x.clone()
+        wipe(x)
+        return F.conv2d(before, kernel)
+
+    x = images().to(memory_format=torch.channels_last)
+    programs = check(model, x, torch.randn(16, 16, 3, 3) / 12, islands=None, tolerance=1e-4)
+    assert "aten::convolution" in programs.ops
+
+
 def test_require_full_compilation_turns_placement_off():
     programs = check(
         Residual().eval().requires_grad_(False),

@@ -12,12 +12,13 @@ from typing import Any
 import torch
 
 from opaque_backend.graph.ir import Call, Graph, TensorType, Value, mapped, view_roots
+from opaque_backend.graph.mutating import SCRATCH_COPY
 
 aten: Any = torch.ops.aten
 
 FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 TRAINING_NORMS = ("aten::_native_batch_norm_legit_functional", "aten::native_batch_norm_backward")
-_ALIASES = (aten.alias.default, aten.detach.default, aten.clone.default)
+_ALIASES = (aten.alias.default, aten.detach.default)
 _INDIFFERENT = {*TRAINING_NORMS} | {
     f"aten::{name}"
     for name in (
@@ -58,6 +59,9 @@ def channels_last(graph: Graph, kept: Collection[str]) -> tuple[Graph, dict[Valu
     private: set[Value] = set()
     renamed: dict[Value, Value] = {}
     calls: list[Call] = []
+    # A clone can share its source's twin, unless a black box may write to that source.
+    writes = any(call.name == SCRATCH_COPY for call in graph.calls)
+    aliases = _ALIASES if writes else (*_ALIASES, aten.clone.default)
 
     def twin_or_itself(value: Value) -> Value:
         return twins.get(value, value)
@@ -71,7 +75,7 @@ def channels_last(graph: Graph, kept: Collection[str]) -> tuple[Graph, dict[Valu
                     calls.append(copy_into(twins[image], image, call))
             first = call.result if call.name == "aten::convolution" else call.result[0]
             images = [first] if first else []
-        elif call.target in _ALIASES and call.name not in kept and call.args[0] in twins:
+        elif call.target in aliases and call.name not in kept and call.args[0] in twins:
             twin = twins[call.result] = twins[call.args[0]]
             if not call.is_view and is_channels_last(call.result) and twin in private:
                 private.remove(twin)
