@@ -6,6 +6,7 @@ python -m benchmarks.sweep [whisper dlrm ...] [--interfaces static,loaded] [--mo
 import argparse
 import concurrent.futures
 import copy
+import functools
 import logging
 import multiprocessing
 import statistics
@@ -108,13 +109,9 @@ def _compile_attempt(backend, dynamic, case, expected):
 
 def _measure(case, interfaces):
     """For each interface, its time in seconds or its failure."""
-    eager, programs = Step(case.model), []
+    eager = Step(case.model)
     expected, runs = eager(*case.inputs), {"eager": eager}
-
-    def program():
-        programs[:] = programs or [ob.export(eager, case.inputs)]
-        return programs[0]
-
+    program = functools.cache(lambda: ob.export(eager, case.inputs))
     makers = program, lambda: _reloaded(program()), lambda: _through_jax(program())
     for name in interfaces:
         if name in _EXPORTS:
@@ -147,9 +144,9 @@ def sweep(name, modes, interfaces):
     return rows
 
 
-def _lead(row, ours="static"):
+def _lead(row):
     peers = [row[peer] for peer in ("eager", "inductor") if isinstance(row.get(peer), float)]
-    return min(peers) / row[ours] if isinstance(row.get(ours), float) else float("nan")
+    return min(peers) / row["static"] if isinstance(row.get("static"), float) else float("nan")
 
 
 def main():
