@@ -179,18 +179,6 @@ def test_convolutions_over_sequences_and_patches_stay_in_xla(layer, shape):
     check(layer.requires_grad_(False), torch.randn(shape), tolerance=1e-4)
 
 
-def test_minor_convolutions_get_one_thread_which_the_caller_gets_back():
-    layers = [nn.Conv2d(16, 16, 7, groups=16), nn.Flatten(2), nn.Linear(196, 4096)]
-    model, threads = nn.Sequential(*layers).requires_grad_(False), torch.get_num_threads()
-    torch.set_num_threads(2)
-    try:
-        programs = check(model, images(), islands=None, tolerance=1e-4)
-        assert {island.reason for island in programs.islands} == {placement.ON_ONE_THREAD}
-        assert torch.get_num_threads() == 2
-    finally:
-        torch.set_num_threads(threads)
-
-
 def optimised(function, *args, folder, **options):
     check(function, *args, dump_dir=folder, cache_dir=None, tolerance=1e-4, **options)
     return "".join(path.read_text() for path in folder.rglob("*optimised.hlo"))

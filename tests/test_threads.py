@@ -1,6 +1,7 @@
 """Errors, threads, re-entrancy, forks, and leaving the neighbours alone."""
 
 import concurrent.futures
+import contextlib
 import contextvars
 import gc
 import os
@@ -15,6 +16,9 @@ import pytest
 import torch
 from support import assert_same, compiled, custom_op, my_op, python, watching
 from torch import Tensor
+
+from opaque_backend.runtime.client import TORCH_LIBRARY
+from opaque_backend.runtime.thread_pools import threading_for
 
 pytestmark = pytest.mark.semantics
 
@@ -206,3 +210,22 @@ def test_reset_frees_the_programs(training):
     torch.compiler.reset()
     gc.collect(), gc.collect()
     assert [ref() for ref in alive] == [None] * (1 + training)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("fails", [False, True])
+def test_islands_and_the_caller_get_the_threads_that_are_parked_for_xla(fails):
+    seen = []
+
+    @custom_op()
+    def spy(x: Tensor) -> Tensor:
+        seen.append(TORCH_LIBRARY.omp_in_parallel())
+        if fails:
+            raise KeyError("on purpose")
+        return x.sin()
+
+    run = compiled(lambda x: spy(spy(x @ x) @ x) @ x)
+    with watching() as programs, pytest.raises(KeyError) if fails else contextlib.nullcontext():
+        run(torch.eye(400))
+    assert threading_for(programs[0].plan).parks_torch
+    assert [*seen, TORCH_LIBRARY.omp_in_parallel()] == [0] * (3 - fails)

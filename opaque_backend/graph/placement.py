@@ -30,13 +30,11 @@ from opaque_backend.options import Options
 aten: Any = torch.ops.aten
 
 FASTER_IN_ATEN = "faster in ATen"
-ON_ONE_THREAD = f"{FASTER_IN_ATEN}: on one thread, which leaves the cores to XLA"
 
 # Below these, leaving XLA costs more than the faster kernel saves.
 _MIN_CONVOLUTION_PRODUCTS = 1 << 18
 _MIN_BFLOAT16_PRODUCTS = 1 << 22
 _MIN_SORTED_ELEMENTS = 1 << 10
-_MINOR_SHARE = 0.15
 # ATen's attention works in blocks. XLA's builds every score, which above this leaves the cache.
 _MAX_SCORE_BYTES = 1 << 23
 _ATTENTION = "aten::_scaled_dot_product_flash_attention_for_cpu"
@@ -59,7 +57,6 @@ def place(graph: Graph, options: Options, rebound: Collection[str]) -> Graph:
     graph = _without_causal_masks(with_kernels_placed(graph, kept))
     if not _convolves(call for call in graph.calls if call.placed):
         return graph
-    minor = _has_minor_convolutions(graph, kept)
     # Unless what it saves is channels-last too, training would convert every activation twice.
     ends = leaves([graph.inputs, graph.outputs], Value)
     trains = any(call.name in TRAINING_NORMS for call in graph.calls)
@@ -69,21 +66,7 @@ def place(graph: Graph, options: Options, rebound: Collection[str]) -> Graph:
     free = {call for call in _eligible(graph, kept) if call.is_pure and not call.placed}
     # On channels-last images ATen's kernel for it loses several digits.
     free = {call for call in free if call.name != "aten::native_group_norm"}
-    graph = _placed(graph, set(short_runs(graph, free)))
-    if minor:
-        graph = _placed(
-            graph, {c for c in graph.calls if c.placed == FASTER_IN_ATEN}, ON_ONE_THREAD
-        )
-    return graph
-
-
-def _has_minor_convolutions(graph: Graph, kept: Collection[str]) -> bool:
-    """Whether ATen has so little to do, beside XLA's products, that one thread is enough."""
-    placed = [call for call in graph.calls if call.placed == FASTER_IN_ATEN]
-    in_aten = sum(map(products, placed))
-    in_xla = sum(products(call) for call in _eligible(graph, kept) if not call.placed)
-    only_convolves = all(call.name in _WITH_CONVOLUTIONS for call in placed)
-    return only_convolves and _MINOR_SHARE * in_xla > in_aten * (torch.get_num_threads() - 1)
+    return _placed(graph, set(short_runs(graph, free)))
 
 
 def _eligible(graph: Graph, kept: Collection[str]) -> set[Call]:
@@ -99,9 +82,9 @@ def _convolves(calls: Iterable[Call]) -> bool:
     return any(call.name.startswith("aten::convolution") for call in calls)
 
 
-def _placed(graph: Graph, chosen: set[Call], reason: str = FASTER_IN_ATEN) -> Graph:
+def _placed(graph: Graph, chosen: set[Call]) -> Graph:
     return graph.with_calls(
-        [dataclasses.replace(c, placed=reason) if c in chosen else c for c in graph.calls]
+        [dataclasses.replace(c, placed=FASTER_IN_ATEN) if c in chosen else c for c in graph.calls]
     )
 
 

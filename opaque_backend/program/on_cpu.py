@@ -25,7 +25,7 @@ from opaque_backend.program.stitch import TOKEN
 from opaque_backend.runtime.client import cpu_device, route_to_bridge, tracing
 from opaque_backend.runtime.execution import Runner
 from opaque_backend.runtime.host import Span
-from opaque_backend.runtime.thread_pools import xla_threads
+from opaque_backend.runtime.thread_pools import threading_for
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,9 @@ class CpuExecutable(Executable):
         super().__init__(plan, lowerer)
         self._runner = None
         if plan.block.outputs or self._has_token:
-            self._runner = Runner(plan, *self._load(options), self._host.islands)
+            threading = threading_for(plan)
+            loaded, serialised = self._load(options, threading.xla_threads)
+            self._runner = Runner(plan, loaded, serialised, threading, self._host.islands)
 
     def _run(self, tensors: Sequence[torch.Tensor], state: list[Any]) -> list[Any]:
         return self._runner(tensors, state) if self._runner else []
@@ -63,10 +65,9 @@ class CpuExecutable(Executable):
                 texts.append(str(_lowered(traced, [jax.ShapeDtypeStruct(*type) for type in types])))
         return texts
 
-    def _load(self, options: Options) -> tuple[Any, bytes]:
+    def _load(self, options: Options, threads: int) -> tuple[Any, bytes]:
         for island in self.plan.islands:
             route_to_bridge(target_name(island.name))
-        threads = xla_threads(self.plan)
         device, settings = cpu_device(threads), private.CompileOptions()
         overrides = dict(XLA_OPTIONS)
         if any(value.tensor.dtype in HALF_DTYPES for value in self.plan.block.inputs):

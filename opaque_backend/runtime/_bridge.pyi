@@ -19,9 +19,14 @@ def run(
     state: list[Any],
     job: Callable[[], _Result],
     serves: bool,
+    parked: int,
     /,
 ) -> _Result:
-    """Runs `job`, which executes a program. With `serves`, this thread runs its Python islands."""
+    """Runs `job`, which executes a program. With `serves`, this thread runs its Python islands.
+    Between islands, its OpenMP team of `parked` threads sleeps."""
+
+def run_parked(parked: int, function: Callable[[Any], _Result], argument: Any, /) -> _Result:
+    """`function(argument)`, while this thread's OpenMP team of `parked` threads sleeps."""
 
 def capsule(address: int, layout: bytes, owner: object = ..., /) -> object:
     """A DLPack tensor over memory that `owner`, if any, keeps alive."""

@@ -65,6 +65,41 @@ class Event {
   std::atomic<bool> set_{false};
 };
 
+struct OpenMP {
+  void (*start)(void (*)(void*), void*, unsigned);
+  void (*end)();
+} openmp;
+
+// Holds the calling thread's OpenMP team asleep, in a parallel region that does nothing else.
+// Torch's ops would run on one thread meanwhile. thread_pools.py has the reason.
+class Parking {
+ public:
+  void Begin(int threads) {
+    if (threads < 2 || !openmp.start) return;
+    parked_ = true;
+    openmp.start(Wait, this, threads);
+  }
+  void End() {
+    if (!parked_) return;
+    mutex_.lock(), parked_ = false, mutex_.unlock();
+    released_.notify_all();
+    openmp.end();
+  }
+
+ private:
+  static void Wait(void* parking) {
+    auto& self = *static_cast<Parking*>(parking);
+    auto until = std::chrono::steady_clock::now() + 20us;
+    while (self.parked_ && std::chrono::steady_clock::now() < until) {
+    }
+    std::unique_lock lock(self.mutex_);
+    self.released_.wait(lock, [&] { return !self.parked_; });
+  }
+  std::mutex mutex_;
+  std::condition_variable released_;
+  std::atomic<bool> parked_{false};
+};
+
 struct Request {
   int64_t island = 0;
   std::vector<void*> buffers;  // Operands, then results.
@@ -90,6 +125,8 @@ struct Call {
   PythonError error;
   std::thread::id caller;
   fenv_t caller_mode;
+  Parking parking;
+  int torch_threads;
   Request request;
   Event job_posted, caller_needed;
   std::atomic<bool> finished, interrupted;
@@ -224,15 +261,27 @@ bool CallIsland(Call& call, int64_t island, const std::vector<void*>& buffers) {
   return result != nullptr;
 }
 
-// Leaves the thread in XLA's floating-point mode, as it is about to run XLA's code.
+// For as long as it lives, this thread runs torch's code rather than XLA's.
+struct InTorch {
+  Call& call;
+  const bool on_caller = std::this_thread::get_id() == call.caller;
+  explicit InTorch(Call& running) : call(running) {
+    fesetenv(&call.caller_mode);
+    if (on_caller) call.parking.End();
+  }
+  ~InTorch() {
+    if (on_caller) call.parking.Begin(call.torch_threads);
+    fesetenv(&call.request.xla_mode);
+  }
+};
+
 void RunPython(Call& call) {
-  fesetenv(&call.caller_mode);
+  InTorch scope(call);
   PyGILState_STATE gil = PyGILState_Ensure();
   if (call.interrupted || !CallIsland(call, call.request.island, call.request.buffers)) {
     *call.request.token = kIslandFailed;
   }
   PyGILState_Release(gil);
-  fesetenv(&call.request.xla_mode);
 }
 
 XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
@@ -277,12 +326,11 @@ XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
   fegetenv(&request.xla_mode);
 
   if (const Direct& op = (*call.table)[request.island]; !op.name.empty()) {
-    fesetenv(&call.caller_mode);
+    InTorch scope(call);
     if (!(op.foreign ? RunForeign(call, op, frame, own) : RunNative(call, op))) {
       call.failed_island = request.island;
       *token = kIslandFailed;
     }
-    fesetenv(&request.xla_mode);
   } else if (std::this_thread::get_id() == call.caller) {
     RunPython(call);
   } else {
@@ -338,9 +386,9 @@ void Serve(Call& call) {
 }
 
 PyObject* Run(PyObject*, PyObject* args) {
-  int id, serves;
+  int id, serves, threads;
   PyObject *table, *islands, *state, *job;
-  if (!PyArg_ParseTuple(args, "iOOOOp", &id, &table, &islands, &state, &job, &serves))
+  if (!PyArg_ParseTuple(args, "iOOOOpi", &id, &table, &islands, &state, &job, &serves, &threads))
     return nullptr;
   Call& call = *calls[id];
   call.table = static_cast<Table*>(PyCapsule_GetPointer(table, "table"));
@@ -349,11 +397,13 @@ PyObject* Run(PyObject*, PyObject* args) {
   call.finished = call.interrupted = false;
   call.failed_island = -1;
   fegetenv(&call.caller_mode);
+  call.parking.Begin(call.torch_threads = threads);
   if (serves) {
     Serve(call);
   } else if (!(call.result = PyObject_CallNoArgs(job))) {
     call.error.Keep();
   }
+  call.parking.End();
   if (call.failed_island >= 0) {
     // Under a dispatch mode the shim leaves Python's error set, which derails the job.
     call.error.Raise(), PyErr_Clear();
@@ -369,6 +419,17 @@ PyObject* Run(PyObject*, PyObject* args) {
   if (!call.error.type) return call.result;
   Py_XDECREF(call.result);
   return call.error.Raise();
+}
+
+PyObject* RunParked(PyObject*, PyObject* args) {
+  int threads;
+  PyObject *function, *argument;
+  if (!PyArg_ParseTuple(args, "iOO", &threads, &function, &argument)) return nullptr;
+  Parking parking;
+  parking.Begin(threads);
+  PyObject* result = PyObject_CallFunctionObjArgs(function, argument, nullptr);
+  parking.End();
+  return result;
 }
 
 PyObject* NewCall(PyObject*, PyObject*) {
@@ -466,11 +527,15 @@ PyObject* Connect(PyObject*, PyObject* args) {
   Py_ssize_t library;
   if (!PyArg_ParseTuple(args, "nO", &library, &island_error)) return nullptr;
   Py_INCREF(island_error);
-  auto find = [&](auto& function, std::string name) {
-    void* found = dlsym(reinterpret_cast<void*>(library), ("aoti_torch_" + name).c_str());
-    function = reinterpret_cast<std::remove_reference_t<decltype(function)>>(found);
-    if (!found) PyErr_Format(PyExc_ImportError, "torch has no aoti_torch_%s", name.c_str());
+  auto link = [&](auto& function, std::string name) {
+    void* found = dlsym(reinterpret_cast<void*>(library), name.c_str());
+    return function = reinterpret_cast<std::remove_reference_t<decltype(function)>>(found);
   };
+  auto find = [&](auto& function, std::string name) {
+    if (link(function, "aoti_torch_" + name)) return;
+    PyErr_Format(PyExc_ImportError, "torch has no aoti_torch_%s", name.c_str());
+  };
+  link(openmp.start, "GOMP_parallel_start"), link(openmp.end, "GOMP_parallel_end");
   find(shim.from_blob, "create_tensor_from_blob"), find(shim.empty_strided, "empty_strided");
   find(shim.copy, "copy_"), find(shim.dispatch, "call_dispatcher"), find(shim.dim, "get_dim");
   find(shim.sizes, "get_sizes"), find(shim.dtype, "get_dtype"), find(shim.data, "get_data_ptr");
@@ -484,6 +549,7 @@ PyMethodDef methods[] = {
     {"new_call", NewCall, METH_NOARGS, nullptr},
     {"new_table", NewTable, METH_O, nullptr},
     {"run", Run, METH_VARARGS, nullptr},
+    {"run_parked", RunParked, METH_VARARGS, nullptr},
     {"capsule", Capsule, METH_VARARGS, nullptr},
     {"copy", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(Copy)), METH_FASTCALL, nullptr},
     {"read_token", ReadToken, METH_O, nullptr},

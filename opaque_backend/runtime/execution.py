@@ -18,11 +18,7 @@ from opaque_backend.runtime.buffers import Feeder
 from opaque_backend.runtime.client import cpu_device
 from opaque_backend.runtime.direct import direct_table
 from opaque_backend.runtime.host import Span, spanned
-from opaque_backend.runtime.thread_pools import (
-    one_torch_thread,
-    wants_one_torch_thread,
-    xla_threads,
-)
+from opaque_backend.runtime.thread_pools import Threading
 
 # A client runs at most 32 programs at once, and one that waits in an island keeps its place.
 # Further calls go to another client, or islands that call compiled code could wait forever.
@@ -66,11 +62,16 @@ class _Loaded:
 
 class Runner:
     def __init__(
-        self, plan: Plan, loaded: Any, serialised: bytes, islands: list[Callable[..., None]]
+        self,
+        plan: Plan,
+        loaded: Any,
+        serialised: bytes,
+        threading: Threading,
+        islands: list[Callable[..., None]],
     ) -> None:
         self._plan, self._islands = plan, islands
         self._serialised = serialised if islands else b""
-        self._threads = xla_threads(plan)
+        self._threads, self._parks = threading
         self._table = direct_table(plan)
         # Serving also watches for Ctrl-C, which a loop of native islands must be able to see.
         self._serves = any(
@@ -80,7 +81,6 @@ class Runner:
         )
         self._has_token = bool(islands or plan.checks)
         self._copies = {0: _Loaded(plan, loaded, self._has_token)}
-        self._one_torch_thread = wants_one_torch_thread(plan)
 
     def with_spans(self, islands: list[Callable[..., None]], span: Span) -> "Runner":
         """Native islands then run through Python as well, so that they can be timed."""
@@ -91,15 +91,10 @@ class Runner:
         return timed
 
     def __call__(self, tensors: Sequence[torch.Tensor], state: list[Any]) -> list[Any]:
+        parked = torch.get_num_threads() if self._parks else 0
         if not self._islands:
             loaded = self._copies[0]
-            return loaded.execute(loaded.arrays(tensors))
-        if not self._one_torch_thread:
-            return self._with_islands(tensors, state)
-        with one_torch_thread():
-            return self._with_islands(tensors, state)
-
-    def _with_islands(self, tensors: Sequence[torch.Tensor], state: list[Any]) -> list[Any]:
+            return _bridge.run_parked(parked, loaded.execute, loaded.arrays(tensors))
         try:
             call = heapq.heappop(_idle_calls)
         except IndexError:
@@ -113,6 +108,6 @@ class Runner:
             loaded = self._copies[client]
             arrays = [*loaded.arrays(tensors), _token(call, loaded.device)[0]]
             job = functools.partial(loaded.execute, arrays)
-            return _bridge.run(call, self._table, self._islands, state, job, self._serves)
+            return _bridge.run(call, self._table, self._islands, state, job, self._serves, parked)
         finally:
             heapq.heappush(_idle_calls, call)
