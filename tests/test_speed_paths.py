@@ -22,8 +22,7 @@ from support import (
 )
 from torch import Tensor, nn
 
-from opaque_backend.graph import placement
-from opaque_backend.program import cache, on_cpu, specialise
+from opaque_backend.program import cache, cpu_kernels, on_cpu, specialise
 
 
 class Residual(nn.Module):
@@ -245,17 +244,22 @@ def test_long_attention_never_builds_every_score(reach, training):
     assert training or ("1024x1024" in programs.text) == bool(reach), "a causal mask is not built"
 
 
-def test_bfloat16_products_write_into_xlas_buffer_where_the_cpu_has_them(monkeypatch):
-    monkeypatch.setattr(placement, "_multiplies_bfloat16", lambda: True)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_bfloat16_operands_are_not_widened_where_the_cpu_has_them(
+    transposed, lowerer, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(cpu_kernels, "multiplies_bfloat16", lambda: True)
     x, w = torch.randn(2, 256, 256, dtype=torch.bfloat16) / 16
-    check(lambda x, w: (x.sin() @ w).cos(), x, w, islands=["aten::mm"])
-    run = compiled(lambda x, w: (x.sin() @ w).cos())
-    run(x, w)
-    with torch.profiler.profile(record_shapes=True) as profile:
-        run(x, w)
-    assert [len(event.input_shapes) for event in profile.events() if event.name == "aten::mm"] == [
-        3
-    ]
+    check(
+        lambda x, w: (x.t() if transposed else x) @ w,
+        x,
+        w,
+        dump_dir=tmp_path,
+        cache_dir=None,
+        lowerer=lowerer,
+    )
+    (text,) = (path.read_text() for path in tmp_path.rglob("*optimised.hlo"))
+    assert "bf16[256,256]) -> f32[256,256]" in text
 
 
 def test_training_recomputes_rather_than_saves():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from opaque_backend.graph.core import ELEMENTWISE, SPEC, Function, Instr, inverse, permuted
-from opaque_backend.graph.ir import Label
+from opaque_backend.graph.ir import Label, TensorType
 
 
 class Builder:
@@ -68,6 +68,10 @@ class Builder:
             return self._simplified_transpose(instr, first)
         if instr.op in ("reshape", "broadcast", "slice") and instr.shape == first.shape:
             return instr.operands[0]
+        if instr.op == "pad" and set(instr.attrs[0]) <= {(0, 0, 0)}:
+            return instr.operands[0]
+        if instr.op == "reshape" and first.op == "transpose":
+            return self._reshape_before_transpose(instr, first)
         if instr.op == first.op == "reshape":
             return self.add(instr._replace(operands=first.operands))
         if instr.op == first.op == "broadcast":
@@ -85,6 +89,9 @@ class Builder:
             return instr.operands[0]
         if source.op == "transpose":
             return self.transpose(source.operands[0], permuted(source.attrs[0], permutation))
+        long = [dim for dim in permutation if source.shape[dim] != 1]
+        if long == sorted(long):
+            return self.add(instr._replace(op="reshape", attrs=()))
         if source.op == "broadcast":
             dims = permuted(inverse(permutation), source.attrs[0])
             order = inverse(dims)
@@ -93,13 +100,21 @@ class Builder:
             return self.add(Instr("broadcast", (operand,), attrs, instr.shape, instr.dtype))
         return None
 
+    def _reshape_before_transpose(self, instr: Instr, source: Instr) -> int | None:
+        shape = self.body[source.operands[0]].shape
+        order = _reshaped_order(shape, source.attrs[0], instr.shape)
+        if order is None:
+            return None
+        held = instr._replace(operands=source.operands, shape=permuted(instr.shape, order))
+        return self.transpose(self.add(held), inverse(order))
+
     def _before_transpose(self, instr: Instr) -> int | None:
         """Computes in the operands' own order. XLA's CPU backend would make them row-major."""
         arrays = instr.operands[:1] if instr.op == "pad" else instr.operands
         sources = [self.body[at] for at in arrays if self.body[at].op != "broadcast"]
-        if not sources or any(s.op != "transpose" or s.attrs != sources[0].attrs for s in sources):
+        permutation, attrs = _shared_permutation(sources), instr.attrs
+        if permutation is None:
             return None
-        (permutation,), attrs = sources[0].attrs, instr.attrs
         back = inverse(permutation)
         operands = (*(self.transpose(at, back) for at in arrays), *instr.operands[len(arrays) :])
         if instr.op == "concatenate":
@@ -133,3 +148,40 @@ class Builder:
                 attrs = (tuple(contracting), tuple(batch), precision)
                 return self.add(instr._replace(operands=tuple(operands), attrs=attrs))
         return None
+
+
+def _shared_permutation(sources: Sequence[Instr]) -> tuple[int, ...] | None:
+    """The transpose that they all are. Among mixed images, channels-last wins."""
+    permutations = [source.attrs[0] for source in sources if source.op == "transpose"]
+    if not permutations:
+        return None
+    rank = len(permutations[0])
+    long = {dim for source in sources for dim, size in enumerate(source.shape) if size != 1}
+    orders = {tuple(dim for dim in inverse(each) if dim in long) for each in permutations}
+    if len(permutations) == len(sources) and len(orders) == 1:
+        return permutations[0]
+    channels_last = (0, rank - 1, *range(1, rank - 1))
+    return channels_last if rank > 3 and set(permutations) == {channels_last} else None
+
+
+def _reshaped_order(
+    held: Sequence[Any], permutation: Sequence[int], shape: Sequence[Any]
+) -> tuple[int, ...] | None:
+    """The memory order of `transposed.view(shape)`, if there is such a view."""
+    if not all(isinstance(size, int) and size for size in (*held, *shape)):
+        return None
+    dense = TensorType.dense(held, torch.float32).strides
+    # The size and stride of each run of dimensions that lie together, outermost first.
+    runs: list[tuple[int, int]] = []
+    for size, stride in ((held[dim], dense[dim]) for dim in permutation if held[dim] > 1):
+        joins = runs and runs[-1][1] == size * stride
+        runs.append((size * runs.pop()[0] if joins else size, stride))
+    strides, left, stride = list[int](), 1, 0
+    for size in reversed(shape):
+        if left == 1 < size:
+            left, stride = runs.pop()
+        if left % size:
+            return None
+        strides.insert(0, stride)
+        left, stride = left // size, stride * size
+    return TensorType(tuple(shape), torch.float32, tuple(strides)).order

@@ -36,6 +36,10 @@ def _is_image(value: Value) -> bool:
     return type is not None and type.plain and type.static and len(type.shape) in FORMATS
 
 
+def is_convolution(call: Call) -> bool:
+    return call.name in ("aten::convolution", "aten::convolution_backward")
+
+
 def twin_type(type: TensorType) -> TensorType:
     return TensorType.dense(type.shape, type.dtype, (0, *range(2, len(type.shape)), 1))
 
@@ -67,7 +71,7 @@ def channels_last(graph: Graph, kept: Collection[str]) -> tuple[Graph, dict[Valu
         return twins.get(value, value)
 
     for call in graph.calls:
-        convolves = call.placed and call.name.startswith("aten::convolution")
+        convolves = is_convolution(call) and call.name not in kept
         if convolves and _is_image(call.args[0]):
             for image in call.args[: 1 if call.name == "aten::convolution" else 2]:
                 if image not in twins and not is_channels_last(image):

@@ -12,7 +12,7 @@ import torch
 
 from opaque_backend.graph.channels_last import FORMATS
 from opaque_backend.graph.ir import Call, Graph, Value, leaves
-from opaque_backend.graph.rules.contraction import per_axis
+from opaque_backend.graph.rules.windows import per_axis
 
 aten: Any = torch.ops.aten
 mkldnn: Any = torch.ops.mkldnn

@@ -44,9 +44,9 @@ SPEC: dict[str, tuple[str, ...]] = dict.fromkeys(sorted(ELEMENTWISE), ()) | {
     "argsort": ("dim",),
     # The result has the batch dimensions, then the left's free ones, then the right's.
     "dot": ("contracting", "batch", "precision"),
-    # Channels first, with the kernel as (out, in, ...).
+    # Channels last, with the kernel as (..., in, out).
     "convolution": ("strides", "padding", "input_dilation", "dilation", "groups", "precision"),
-    # The last dimension of the indices selects along the operand's leading dimensions.
+    # Takes rows of the operand. The indices have a last dimension of size 1.
     "gather": (),
     # Operands: array, indices as for gather, updates. `combine` is set, add, mul, max, min.
     "scatter": ("combine",),

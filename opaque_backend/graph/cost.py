@@ -16,7 +16,7 @@ def _terms(function: Function, instr: Instr) -> int:
     if instr.op == "dot":
         return math.prod(function.body[instr.operands[0]].shape[dim] for dim in instr.attrs[0][0])
     if instr.op == "convolution":
-        return math.prod(function.body[instr.operands[1]].shape[1:])
+        return math.prod(function.body[instr.operands[1]].shape[:-1])
     return 0
 
 

@@ -12,7 +12,12 @@ from typing import Any
 import torch
 
 from opaque_backend.graph.batch_norm import with_exact_batch_norms
-from opaque_backend.graph.channels_last import TRAINING_NORMS, channels_last, is_channels_last
+from opaque_backend.graph.channels_last import (
+    TRAINING_NORMS,
+    channels_last,
+    is_channels_last,
+    is_convolution,
+)
 from opaque_backend.graph.convolutions import fuse_convolutions
 from opaque_backend.graph.cost import products
 from opaque_backend.graph.ir import (
@@ -24,6 +29,8 @@ from opaque_backend.graph.ir import (
     without_dead_calls,
 )
 from opaque_backend.graph.normalise import TORCH_GENERATOR
+from opaque_backend.graph.rules.convolution import is_product
+from opaque_backend.graph.rules.windows import MAX_TAPS
 from opaque_backend.graph.short_runs import short_runs
 from opaque_backend.options import Options
 
@@ -33,7 +40,8 @@ FASTER_IN_ATEN = "faster in ATen"
 
 # Below these, leaving XLA costs more than the faster kernel saves.
 _MIN_CONVOLUTION_PRODUCTS = 1 << 18
-_MIN_BFLOAT16_PRODUCTS = 1 << 22
+# What can be copied into XLA in the time that ATen takes to start one convolution.
+_BYTES_PER_CONVOLUTION = 200_000
 _MIN_SORTED_ELEMENTS = 1 << 10
 # ATen's attention works in blocks. XLA's builds every score, which above this leaves the cache.
 _MAX_SCORE_BYTES = 1 << 23
@@ -54,14 +62,16 @@ def place(graph: Graph, options: Options, rebound: Collection[str]) -> Graph:
         graph = graph.with_calls([call for calls in split for call in calls])
     if not options.prefers_faster_kernels:
         return graph
-    graph = _without_causal_masks(with_kernels_placed(graph, kept))
-    if not _convolves(call for call in graph.calls if call.placed):
+    graph = _without_causal_masks(_with_kernels_placed(graph, kept))
+    if not _convolves(_eligible(graph, kept)):
         return graph
     # Unless what it saves is channels-last too, training would convert every activation twice.
     ends = leaves([graph.inputs, graph.outputs], Value)
     trains = any(call.name in TRAINING_NORMS for call in graph.calls)
     if not trains or any(map(is_channels_last, ends)):
         graph = without_dead_calls(channels_last(graph, kept)[0])
+    if not _convolves(call for call in graph.calls if call.placed):
+        return graph
     graph = with_exact_batch_norms(fuse_convolutions(graph, kept, prepack=options.freeze))
     free = {call for call in _eligible(graph, kept) if call.is_pure and not call.placed}
     # On channels-last images ATen's kernel for it loses several digits.
@@ -79,7 +89,7 @@ def _eligible(graph: Graph, kept: Collection[str]) -> set[Call]:
 
 
 def _convolves(calls: Iterable[Call]) -> bool:
-    return any(call.name.startswith("aten::convolution") for call in calls)
+    return any(map(is_convolution, calls))
 
 
 def _placed(graph: Graph, chosen: set[Call]) -> Graph:
@@ -88,12 +98,21 @@ def _placed(graph: Graph, chosen: set[Call]) -> Graph:
     )
 
 
-def with_kernels_placed(graph: Graph, kept: Collection[str]) -> Graph:
+def _with_kernels_placed(graph: Graph, kept: Collection[str]) -> Graph:
     eligible = _eligible(graph, kept)
     chosen = set(filter(_faster_in_aten, eligible))
-    if _convolves(chosen):
+    if _convolves(chosen) and _is_mostly_for_aten(eligible, chosen):
         chosen |= {call for call in eligible if call.name in _WITH_CONVOLUTIONS}
     return _placed(graph, chosen)
+
+
+def _is_mostly_for_aten(calls: set[Call], chosen: set[Call]) -> bool:
+    """Whether the convolutions that suit XLA would be mere detours from the others."""
+    norms = sum(call.name in TRAINING_NORMS for call in calls)
+    convolutions = set(filter(is_convolution, calls))
+    copied = sum(call.results[0].tensor.nbytes for call in convolutions & chosen)
+    suited = len(convolutions - chosen)
+    return 2 * norms >= len(convolutions) or copied > _BYTES_PER_CONVOLUTION * suited
 
 
 def _without_causal_masks(graph: Graph) -> Graph:
@@ -133,30 +152,25 @@ def _faster_in_aten(call: Call) -> bool:
 
     match call.name.removeprefix("aten::"):
         case "convolution" | "convolution_backward":
-            # Over patches that do not overlap, and forward over sequences, XLA does as well.
-            window = shape("weight")[2:]
-            patches = min(window) > 1 and window == tuple(call.named_args()["stride"])
-            suits_xla = isinstance(call.result, Value) if len(window) == 1 else patches
-            return products(call) >= _MIN_CONVOLUTION_PRODUCTS and not suits_xla
+            given, forward = call.named_args(), isinstance(call.result, Value)
+            kernel, groups = shape("weight"), given["groups"]
+            depthwise = kernel[:2] == (groups, 1) and math.prod(kernel[2:]) <= MAX_TAPS
+            if depthwise or is_product(kernel, given["stride"], given["dilation"], groups):
+                return False
+            # Forward over sequences, XLA does as well.
+            large = products(call) >= _MIN_CONVOLUTION_PRODUCTS
+            return large and not (forward and len(kernel) == 3)
         case (
             "_scaled_dot_product_flash_attention_for_cpu"
             | "_scaled_dot_product_flash_attention_for_cpu_backward"
         ):
             return bool(4 * math.prod(shape("query")[:-1]) * shape("key")[-2] > _MAX_SCORE_BYTES)
-        case "mm" | "addmm" | "bmm" | "baddbmm":
-            large = products(call) >= _MIN_BFLOAT16_PRODUCTS
-            return large and call.result.tensor.dtype == torch.bfloat16 and _multiplies_bfloat16()
         case "sort":
             return bool(math.prod(shape("self")) >= _MIN_SORTED_ELEMENTS)
         case "topk":
             # It also breaks ties as eager does.
             return True
     return call.name.startswith("aten::upsample_")
-
-
-@functools.cache
-def _multiplies_bfloat16() -> bool:
-    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
 def _dropout_mask(shape: Any, strides: Any, keep: float) -> torch.Tensor:

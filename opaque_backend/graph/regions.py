@@ -5,6 +5,7 @@ from opaque_backend.graph.core import Instr, inverse, permuted
 from opaque_backend.graph.ir import Call, Value
 from opaque_backend.graph.normalise import Decomposition
 from opaque_backend.graph.plan import Check, Region, held_order
+from opaque_backend.graph.sums import with_merged_sums
 
 
 class OpenRegion:
@@ -46,7 +47,9 @@ class OpenRegion:
             builder.transpose(self._positions[value], held_order(value.tensor, self._portable))
             for value in region.results
         ]
-        region.function, region.labels = builder.finish([*outputs, *self._checks])
+        region.function, region.labels = with_merged_sums(
+            *builder.finish([*outputs, *self._checks])
+        )
 
     def _position(self, value: Value) -> int:
         if value not in self._positions:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from opaque_backend.graph.ir import Call
-from opaque_backend.graph.rules.contraction import per_axis
+from opaque_backend.graph.rules.windows import per_axis
 
 _MODES = ("nearest", "bilinear", "bicubic")
 _MIN_ELEMENTS = 1 << 16

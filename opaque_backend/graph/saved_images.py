@@ -6,7 +6,6 @@ from torch import fx
 
 from opaque_backend.graph.channels_last import channels_last, copy_into, twin_type
 from opaque_backend.graph.ir import Graph, Value, leaves, view_roots
-from opaque_backend.graph.placement import with_kernels_placed
 from opaque_backend.options import Options
 
 
@@ -28,7 +27,7 @@ class SavedImages:
     def forward(self, graph: Graph, options: Options) -> Graph:
         if not options.prefers_faster_kernels or graph.symbols:
             return graph
-        _, twins = channels_last(with_kernels_placed(graph, options.opaque_ops), options.opaque_ops)
+        _, twins = channels_last(graph, options.opaque_ops)
         outputs, copies, roots = list(graph.outputs), [], view_roots(graph.calls)
         # Autograd must notice when the caller writes to one of these.
         seen = {

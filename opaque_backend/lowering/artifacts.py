@@ -149,29 +149,31 @@ def with_static_shapes(artifact: bytes, shapes: Sequence[Any], sizes: Sequence[i
                 argument.set_type(static)
                 loosened = stablehlo.ConvertOp(dynamic, argument)
                 argument.replace_all_uses_except(loosened.result, loosened.operation)
-        _retype(main)
+        retype(main)
     refined = refine_polymorphic_shapes(mlir.module_to_bytecode(module), False, True, False)
     with mlir.make_ir_context(), ir.Location.unknown():
         module = ir.Module.parse(refined)
         main = _main(module)
         passmanager.PassManager.parse("builtin.module(cse)").run(module.operation)
         main.entry_block.erase_argument(len(shapes))
-        _retype(main)
+        retype(main)
     return _serialised(module)
 
 
-def _retype(function: Any) -> None:
-    inputs = [argument.type for argument in function.entry_block.arguments]
-    function.attributes["function_type"] = ir.TypeAttr.get(
-        ir.FunctionType.get(inputs, function.type.results)
-    )
-    if "arg_attrs" in function.attributes:
-        del function.attributes["arg_attrs"]
+def retype(function: Any) -> None:
+    """Makes its signature agree with its body."""
+    *_, ending = function.entry_block.operations
+    types = ([x.type for x in xs] for xs in (function.entry_block.arguments, ending.operands))
+    function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*types))
+    for name in ("arg_attrs", "res_attrs"):
+        if name in function.attributes:
+            del function.attributes[name]
 
 
 def _merge(ctx: Any, *operands: Any, artifact: bytes, results: Any, precision: str) -> Any:
     context = ctx.module_context
     module = deserialize_portable_artifact(artifact, context.context)
+    flatten(module)
     for op in operations(module) if precision else ():
         if op.name == "stablehlo.dot_general":
             both = [stablehlo.PrecisionAttr.get(precision.upper())] * 2

@@ -66,22 +66,21 @@ def _argsort(instr: Instr, keys: Any, dim: int) -> Any:
 def _convolution(instr: Instr, x: Any, kernel: Any, *attrs: Any) -> Any:
     *geometry, groups, precision = attrs
     settings: dict[str, Any] = {"feature_group_count": groups, "precision": precision}
-    return lax.conv_general_dilated(x, kernel, *geometry, **settings)
+    last = x.ndim - 1
+    image = (0, last, *range(1, last))
+    numbers = lax.ConvDimensionNumbers(image, (last, last - 1, *range(last - 1)), image)
+    return lax.conv_general_dilated(x, kernel, *geometry, numbers, **settings)
 
 
 def _gather(instr: Instr, x: Any, indices: Any) -> Any:
-    indexed = tuple(range(indices.shape[-1]))
     kept = tuple(range(indices.ndim - 1, len(instr.shape)))
-    sizes = (1,) * len(indexed) + x.shape[len(indexed) :]
-    numbers = lax.GatherDimensionNumbers(kept, indexed, indexed)
-    return lax.gather(x, indices, numbers, sizes, mode="promise_in_bounds")
+    numbers = lax.GatherDimensionNumbers(kept, (0,), (0,))
+    return lax.gather(x, indices, numbers, (1, *x.shape[1:]), mode="promise_in_bounds")
 
 
 def _scatter(instr: Instr, x: Any, indices: Any, updates: Any, combine: str) -> Any:
-    indexed = tuple(range(indices.shape[-1]))
-    kept = tuple(range(indices.ndim - 1, updates.ndim))
     scatter = lax.scatter if combine == "set" else getattr(lax, f"scatter_{combine}")
-    numbers = lax.ScatterDimensionNumbers(kept, indexed, indexed)
+    numbers = lax.ScatterDimensionNumbers(tuple(range(indices.ndim - 1, updates.ndim)), (0,), (0,))
     return scatter(x, indices, updates, numbers, mode="promise_in_bounds")
 
 

@@ -96,30 +96,29 @@ def _product(left_shape: Any, right_shape: Any, dtype: Any, contracting: Any, ba
 
 def _convolution(instr: Instr, x: Any, kernel: Any, *attrs: Any) -> Any:
     *geometry, groups, precision = attrs
-    spatial = [tuple(range(2, len(instr.shape)))] * 3
-    return x.conv_general_dilated(
-        kernel, *geometry, 0, 1, 1, 0, 0, 1, *spatial, groups, 1, precision
-    )
+    last = len(instr.shape) - 1
+    image, window = tuple(range(1, last)), tuple(range(last - 1))
+    numbers = 0, last, last - 1, last, 0, last, image, window, image
+    return x.conv_general_dilated(kernel, *geometry, *numbers, groups, 1, precision)
 
 
 def _gather(instr: Instr, x: Any, indices: Any) -> Any:
-    *batch, count = indices.shape().sizes
+    last = indices.shape().rank - 1
     return xb.mkop(
         "Gather",
         (x.op, indices.op),
-        offset_dims=tuple(range(len(batch), len(instr.shape))),
-        collapsed_slice_dims=tuple(range(count)),
-        start_index_map=tuple(range(count)),
-        index_vector_dim=len(batch),
-        slice_sizes=(1,) * count + x.shape().sizes[count:],
+        offset_dims=tuple(range(last, len(instr.shape))),
+        collapsed_slice_dims=(0,),
+        start_index_map=(0,),
+        index_vector_dim=last,
+        slice_sizes=(1, *x.shape().sizes[1:]),
     )
 
 
 def _scatter(instr: Instr, x: Any, indices: Any, updates: Any, combine: str) -> Any:
-    *batch, count = indices.shape().sizes
-    kept, indexed = tuple(range(len(batch), updates.shape().rank)), tuple(range(count))
-    combiner = _combiner(combine, instr.dtype)
-    return x.scatter(indices, updates, combiner, kept, indexed, indexed, len(batch))
+    last = indices.shape().rank - 1
+    kept = tuple(range(last, updates.shape().rank))
+    return x.scatter(indices, updates, _combiner(combine, instr.dtype), kept, (0,), (0,), last)
 
 
 def _elementwise(name: str) -> Callable[..., Any]:

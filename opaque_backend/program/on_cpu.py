@@ -10,14 +10,16 @@ import torch
 
 from opaque_backend import private
 from opaque_backend.graph.array import HALF_DTYPES
+from opaque_backend.graph.ir import TensorType
 from opaque_backend.graph.plan import Island, Plan
 from opaque_backend.lowering.dtypes import JAX_DTYPES
 from opaque_backend.lowering.regions import trace_user_lowering
 from opaque_backend.options import Options
 from opaque_backend.program import cache
-from opaque_backend.program.cpu_kernels import suit_cpu_kernels
+from opaque_backend.program.cpu_kernels import KERNEL_OPTIONS, suit_cpu_kernels
 from opaque_backend.program.custom_calls import attributes, custom_call, target_name
 from opaque_backend.program.describe import describe, describe_calls
+from opaque_backend.program.donation import SCRATCH_TARGET, accept_donations, donated_types
 from opaque_backend.program.dumps import dump
 from opaque_backend.program.executable import XLA_OPTIONS, Executable
 from opaque_backend.program.progress import stage
@@ -36,8 +38,9 @@ class CpuExecutable(Executable):
         self._runner = None
         if plan.block.outputs or self._has_token:
             threading = threading_for(plan)
-            loaded, serialised = self._load(options, threading.xla_threads)
-            self._runner = Runner(plan, loaded, serialised, threading, self._host.islands)
+            donated = donated_types(plan, len(plan.block.outputs) + self._has_token)
+            loaded, serialised = self._load(options, threading.xla_threads, donated)
+            self._runner = Runner(plan, loaded, serialised, threading, donated, self._host.islands)
 
     def _run(self, tensors: Sequence[torch.Tensor], state: list[Any]) -> list[Any]:
         return self._runner(tensors, state) if self._runner else []
@@ -65,11 +68,13 @@ class CpuExecutable(Executable):
                 texts.append(str(_lowered(traced, [jax.ShapeDtypeStruct(*type) for type in types])))
         return texts
 
-    def _load(self, options: Options, threads: int) -> tuple[Any, bytes]:
-        for island in self.plan.islands:
-            route_to_bridge(target_name(island.name))
+    def _load(
+        self, options: Options, threads: int, donated: dict[int, TensorType]
+    ) -> tuple[Any, bytes]:
+        for target in [SCRATCH_TARGET, *(target_name(i.name) for i in self.plan.islands)]:
+            route_to_bridge(target)
         device, settings = cpu_device(threads), private.CompileOptions()
-        overrides = dict(XLA_OPTIONS)
+        overrides = XLA_OPTIONS | KERNEL_OPTIONS
         if any(value.tensor.dtype in HALF_DTYPES for value in self.plan.block.inputs):
             # The default schedule widens every 16-bit weight up front, and holds them all.
             overrides["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
@@ -93,6 +98,7 @@ class CpuExecutable(Executable):
             stage(f"lowering through {self.lowerer}")
             module = self._module()
             suit_cpu_kernels(module)
+            accept_donations(module, donated)
             stage("optimising in XLA")
             loaded = device.client.compile_and_load(module, private.DeviceList((device,)), settings)
             stored = loaded.serialize()

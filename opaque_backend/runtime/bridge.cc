@@ -9,6 +9,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <dlfcn.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <atomic>
@@ -68,6 +69,7 @@ class Event {
 struct OpenMP {
   void (*start)(void (*)(void*), void*, unsigned);
   void (*end)();
+  int (*team_size)();
 } openmp;
 
 // Holds the calling thread's OpenMP team asleep, in a parallel region that does nothing else.
@@ -76,13 +78,15 @@ class Parking {
  public:
   void Begin(int threads) {
     if (threads < 2 || !openmp.start) return;
-    parked_ = true;
+    parked_ = true, awake_ = 1;
     openmp.start(Wait, this, threads);
   }
   void End() {
     if (!parked_) return;
+    callers_core_ = Core();
     mutex_.lock(), parked_ = false, mutex_.unlock();
     released_.notify_all();
+    while (awake_ < openmp.team_size()) std::this_thread::yield();
     openmp.end();
   }
 
@@ -94,10 +98,29 @@ class Parking {
     }
     std::unique_lock lock(self.mutex_);
     self.released_.wait(lock, [&] { return !self.parked_; });
+    lock.unlock();
+    // While XLA's threads still spin, this one can wake on the caller's core, and block it.
+    if (Core() == self.callers_core_) Leave(self.callers_core_);
+    ++self.awake_;
   }
+#ifdef __linux__
+  static int Core() { return sched_getcpu(); }
+  static void Leave(int core) {
+    cpu_set_t allowed, others;
+    if (sched_getaffinity(0, sizeof allowed, &allowed)) return;
+    others = allowed;
+    CPU_CLR(core, &others);
+    if (!sched_setaffinity(0, sizeof others, &others)) sched_setaffinity(0, sizeof allowed, &allowed);
+  }
+#else
+  static int Core() { return 0; }
+  static void Leave(int) {}
+#endif
   std::mutex mutex_;
   std::condition_variable released_;
   std::atomic<bool> parked_{false};
+  std::atomic<int> awake_;
+  int callers_core_;
 };
 
 struct Request {
@@ -305,6 +328,9 @@ XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
         XLA_FFI_Error_Code_FAILED_PRECONDITION};
     return frame->api->XLA_FFI_Error_Create(&refusal);
   }
+  const int64_t island =
+      *static_cast<int64_t*>(static_cast<XLA_FFI_Scalar*>(frame->attrs.attrs[own])->value);
+  if (island < 0) return nullptr;  // It only claims memory: see donation.py.
   auto data = [](void* buffer) { return static_cast<XLA_FFI_Buffer*>(buffer)->data; };
   auto* token = static_cast<int32_t*>(data(frame->rets.rets[frame->rets.size - 1]));
   *token = *static_cast<int32_t*>(data(frame->args.args[frame->args.size - 1]));
@@ -315,8 +341,7 @@ XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
 
   Call& call = *calls[*token];
   Request& request = call.request;
-  request.island =
-      *static_cast<int64_t*>(static_cast<XLA_FFI_Scalar*>(frame->attrs.attrs[own])->value);
+  request.island = island;
   request.token = token;
   request.buffers.clear();
   for (int64_t i = 0; i + 1 < frame->args.size; ++i)
@@ -512,10 +537,7 @@ PyObject* Capsule(PyObject*, PyObject* args) {
 PyObject* Copy(PyObject*, PyObject* const* args, Py_ssize_t) {
   void *to = PyLong_AsVoidPtr(args[0]), *from = PyLong_AsVoidPtr(args[1]);
   if (!to || !from) return PyErr_Format(island_error, "A tensor has no data on the CPU.");
-  const size_t bytes = PyLong_AsSize_t(args[2]);
-  PyThreadState* saved = bytes > (1 << 20) ? PyEval_SaveThread() : nullptr;
-  std::memcpy(to, from, bytes);
-  if (saved) PyEval_RestoreThread(saved);
+  std::memcpy(to, from, PyLong_AsSize_t(args[2]));
   Py_RETURN_NONE;
 }
 
@@ -536,6 +558,7 @@ PyObject* Connect(PyObject*, PyObject* args) {
     PyErr_Format(PyExc_ImportError, "torch has no aoti_torch_%s", name.c_str());
   };
   link(openmp.start, "GOMP_parallel_start"), link(openmp.end, "GOMP_parallel_end");
+  link(openmp.team_size, "omp_get_num_threads");
   find(shim.from_blob, "create_tensor_from_blob"), find(shim.empty_strided, "empty_strided");
   find(shim.copy, "copy_"), find(shim.dispatch, "call_dispatcher"), find(shim.dim, "get_dim");
   find(shim.sizes, "get_sizes"), find(shim.dtype, "get_dtype"), find(shim.data, "get_data_ptr");

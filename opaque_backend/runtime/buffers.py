@@ -1,5 +1,6 @@
 """Tensors over XLA's memory and XLA arrays over torch's, with no copy where layouts allow."""
 
+import functools
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -74,6 +75,11 @@ def fed_view(tensor: torch.Tensor, type: TensorType, order: Sequence[int]) -> to
     return tensor[once(type.strides)].permute(tuple(order))
 
 
+def array_over(device: Any, address: int, layout: bytes, *owner: Any) -> Any:
+    capsule = _bridge.capsule(address, layout, *owner)
+    return private.dlpack_managed_tensor_to_buffer(capsule, device, None)
+
+
 class Feeder:
     """Shows a program its input tensors.
 
@@ -89,6 +95,8 @@ class Feeder:
             type.strides if type.order == order and 0 not in type.shape else None
             for type, order in zip(types, orders, strict=True)
         ]
+        # Activations come at a few addresses in turn.
+        self._view = functools.lru_cache(2 * len(types))(functools.partial(array_over, device))
         self._last: tuple[list[Any], list[Any]] = ([None] * len(types), [None] * len(types))
 
     def arrays(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
@@ -107,10 +115,11 @@ class Feeder:
                 if address % ALIGNMENT:
                     address = addresses[at] = move_out_of_checkpoint(tensor)
                 if address and not address % ALIGNMENT and self._fits(at, tensor):
-                    arrays[at] = reusable[at] = self._array(address, at)
+                    arrays[at] = reusable[at] = self._view(address, self._layouts[at])
                     continue
             copy = self._compact_copy(at, tensors[at])
-            arrays[at], addresses[at] = self._array(copy.data_ptr() or ALIGNMENT, at, copy), None
+            address, addresses[at] = copy.data_ptr() or ALIGNMENT, None
+            arrays[at] = array_over(self._device, address, self._layouts[at], copy)
         self._last = addresses, reusable
         return arrays
 
@@ -118,10 +127,6 @@ class Feeder:
         type = self._types[at]
         lazy = tensor.is_neg() or tensor.is_conj()
         return tensor.shape == type.shape and tensor.dtype == type.dtype and not lazy
-
-    def _array(self, address: int, at: int, *owner: Any) -> Any:
-        capsule = _bridge.capsule(address, self._layouts[at], *owner)
-        return private.dlpack_managed_tensor_to_buffer(capsule, self._device, None)
 
     def _compact_copy(self, at: int, tensor: torch.Tensor) -> torch.Tensor:
         type = self._types[at]

@@ -3,6 +3,7 @@
 import copy
 import functools
 import heapq
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,10 +15,11 @@ from opaque_backend.graph.ir import TensorType
 from opaque_backend.graph.plan import Control, Plan, Region
 from opaque_backend.lowering.dtypes import JAX_DTYPES
 from opaque_backend.runtime import _bridge
-from opaque_backend.runtime.buffers import Feeder
+from opaque_backend.runtime.buffers import Feeder, dlpack_layout
 from opaque_backend.runtime.client import cpu_device
 from opaque_backend.runtime.direct import direct_table
 from opaque_backend.runtime.host import Span, spanned
+from opaque_backend.runtime.spares import SPARES, Kind, Lease
 from opaque_backend.runtime.thread_pools import Threading
 
 # A client runs at most 32 programs at once, and one that waits in an island keeps its place.
@@ -41,23 +43,37 @@ def _token(call: int, device: Any) -> tuple[Any, torch.Tensor]:
 class _Loaded:
     """The program on one client."""
 
-    def __init__(self, plan: Plan, loaded: Any, has_token: bool) -> None:
+    def __init__(
+        self, plan: Plan, loaded: Any, has_token: bool, donated: dict[int, TensorType]
+    ) -> None:
         self._loaded = loaded
         fed, (self.device,) = plan.block.inputs, loaded.local_devices()
         self.arrays = Feeder(
             [v.tensor for v in fed], list(map(plan.order, fed)), self.device
         ).arrays
         types = [(plan.held_shape(v), JAX_DTYPES[v.tensor.dtype]) for v in plan.block.outputs]
+        types += [((), JAX_DTYPES[torch.int32])] * has_token
+        self._results = len(types)
+        types += [(t.shape, JAX_DTYPES[t.dtype]) for at, t in donated.items() if at >= len(types)]
         here = jax.sharding.make_single_device_sharding(self.device)
         self._handlers = [
             private.array_result_handler(jax.core.ShapedArray(*type), here, True, **_UNCHECKED)
-            for type in types + [((), JAX_DTYPES[torch.int32])] * has_token
+            for type in types
         ]
+        self._donated = {
+            at: Kind(self.device, dlpack_layout(type), type.nbytes) for at, type in donated.items()
+        }
+        if donated:
+            weakref.finalize(self, SPARES.clear)
 
     def execute(self, arrays: list[Any]) -> list[Any]:
+        if self._donated:
+            arrays = arrays + SPARES.take(self._donated.values())
         outputs = self._loaded.execute_sharded(arrays).consume_with_handlers(self._handlers)
         outputs[-1].block_until_ready()
-        return outputs
+        for at, kind in self._donated.items():
+            outputs[at] = Lease(kind, outputs[at])
+        return outputs[: self._results]
 
 
 class Runner:
@@ -67,6 +83,7 @@ class Runner:
         loaded: Any,
         serialised: bytes,
         threading: Threading,
+        donated: dict[int, TensorType],
         islands: list[Callable[..., None]],
     ) -> None:
         self._plan, self._islands = plan, islands
@@ -79,8 +96,9 @@ class Runner:
             for step in plan.block.walk()
             if not isinstance(step, Region)
         )
-        self._has_token = bool(islands or plan.checks)
-        self._copies = {0: _Loaded(plan, loaded, self._has_token)}
+        has_token = bool(islands or plan.checks)
+        self._wrap = functools.partial(_Loaded, plan, has_token=has_token, donated=donated)
+        self._copies = {0: self._wrap(loaded)}
 
     def with_spans(self, islands: list[Callable[..., None]], span: Span) -> "Runner":
         """Native islands then run through Python as well, so that they can be timed."""
@@ -104,7 +122,7 @@ class Runner:
             if client not in self._copies:
                 device = cpu_device(self._threads, client)
                 again = device.client.deserialize_executable(self._serialised, [device])
-                self._copies[client] = _Loaded(self._plan, again, self._has_token)
+                self._copies[client] = self._wrap(again)
             loaded = self._copies[client]
             arrays = [*loaded.arrays(tensors), _token(call, loaded.device)[0]]
             job = functools.partial(loaded.execute, arrays)

@@ -22,6 +22,8 @@ from opaque_backend.runtime.callbacks import BINDINGS, resolve
 from opaque_backend.runtime.source import Source, is_verified
 
 _CPU = torch.device("cpu")
+# From this size, torch's threads copy faster than one does.
+_PARALLEL_COPY_BYTES = 1 << 18
 # Their out= forms fill the tensor that they are given, where many others copy into it.
 _WRITE_IN_PLACE = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm")
 
@@ -104,6 +106,8 @@ class HostCode:
             source.line(f"{name} = {self._empty(value)}")
         elif borrow:
             source.line(f"{name} = {self._over(value, address, *owner)}")
+        elif type.nbytes >= _PARALLEL_COPY_BYTES:
+            source.line(f"{name} = {self._empty(value)}.copy_({self._over(value, address)})")
         else:
             source.line(f"{name} = {self._empty(value)}")
             source.line(
@@ -119,7 +123,7 @@ class HostCode:
         )
         if not checked:
             source.check(value, source.constant(island.name))
-        if self._held(value) is not type:
+        if self._held(value) is not type or type.nbytes >= _PARALLEL_COPY_BYTES:
             source.line(f"{self._over(value, address)}.copy_({name})" if type.nbytes else "pass")
         elif type.nbytes:
             if not checked:

@@ -2,6 +2,7 @@
 
 from opaque_backend.graph.rules import (
     contraction,
+    convolution,
     creation,
     distrusted,
     elementwise,
@@ -16,6 +17,7 @@ from opaque_backend.graph.rules import (
 
 __all__ = [
     "contraction",
+    "convolution",
     "creation",
     "distrusted",
     "elementwise",

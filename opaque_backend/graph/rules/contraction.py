@@ -1,4 +1,4 @@
-"""Matrix products, attention and convolution."""
+"""Matrix products and attention."""
 
 import functools
 import math
@@ -7,17 +7,16 @@ from typing import Any
 
 import torch
 
-from opaque_backend.graph.array import HALF_DTYPES, Array, Unlowerable, emit, iota, unary, where
+from opaque_backend.graph.array import Array, Unlowerable, emit, iota, unary, where
 from opaque_backend.graph.core import permuted
 from opaque_backend.graph.einsum import einsum
 from opaque_backend.graph.rules.normalisation import masked_weights
 from opaque_backend.graph.rules.registry import aten, rule, through_torch
-from opaque_backend.graph.rules.shape import flip
 
 _PRECISIONS = {"highest": "highest", "high": "high", "medium": "default"}
 
 
-def _precision(x: Array) -> str:
+def precision(x: Array) -> str:
     """Accelerators multiply in bfloat16 unless told otherwise."""
     if x.dtype == torch.bfloat16:
         return "default"
@@ -35,7 +34,7 @@ def dot(
     for x, *bound in zip((a, b), contracting, batch, strict=True):
         shape += permuted(x.shape, x.others([*bound[0], *bound[1]]))
     dims = (tuple(map(tuple, pair)) for pair in (contracting, batch))
-    return emit("dot", [a.widened(), b.widened()], shape, a.widened().dtype, *dims, _precision(a))
+    return emit("dot", [a.widened(), b.widened()], shape, a.widened().dtype, *dims, precision(a))
 
 
 @rule(torch.ops.opaque_backend.contract)
@@ -148,111 +147,3 @@ def attention_backward(
         over_queries(weights, grad),
     )
     return tuple(part.to(query.dtype) for part in grads)
-
-
-def per_axis(values: Sequence[int], axes: int) -> tuple[int, ...]:
-    return tuple(values) * (axes // len(values))
-
-
-def _convolve(
-    x: Array,
-    kernel: Array,
-    strides: Sequence[int],
-    padding: Sequence[tuple[Any, Any]],
-    input_dilation: Sequence[int],
-    dilation: Sequence[int],
-    groups: int,
-) -> Array:
-    if not x.dtype.is_floating_point:
-        raise Unlowerable("it convolves integers")
-    shape = [x.shape[0], kernel.shape[0]]
-    for axis, (low, high) in enumerate(padding):
-        extent = (x.shape[axis + 2] - 1) * input_dilation[axis] + low + high
-        shape.append((extent - (kernel.shape[axis + 2] - 1) * dilation[axis]) // strides[axis] + 1)
-    geometry = map(tuple, (strides, padding, input_dilation, dilation))
-    dtype = torch.float32 if x.dtype in HALF_DTYPES else x.dtype
-    operands = [x.widened(), kernel.widened()]
-    return emit("convolution", operands, shape, dtype, *geometry, groups, _precision(x))
-
-
-def _swap_channels(x: Array, groups: int) -> Array:
-    """From (groups * a, b, ...) to (groups * b, a, ...)."""
-    first, second, *window = x.shape
-    split = x.reshape((groups, first // groups, second, *window))
-    swapped = split.transpose([0, 2, 1, *range(3, split.ndim)])
-    return swapped.reshape((groups * second, first // groups, *window))
-
-
-@rule(aten.convolution.default)
-def convolution(
-    x: Array,
-    kernel: Array,
-    bias: Array | None,
-    strides: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    transposed: bool,
-    output_padding: Sequence[int],
-    groups: int,
-) -> Array:
-    axes = x.ndim - 2
-    strides, padding, dilation = (per_axis(v, axes) for v in (strides, padding, dilation))
-    ones = (1,) * axes
-    if transposed:
-        reach = [(kernel.shape[a + 2] - 1) * dilation[a] - padding[a] for a in range(axes)]
-        extra = per_axis(output_padding, axes)
-        widths = [(low, low + more) for low, more in zip(reach, extra, strict=True)]
-        mirrored = flip(_swap_channels(kernel, groups), range(2, x.ndim))
-        result = _convolve(x, mirrored, ones, widths, strides, dilation, groups)
-    else:
-        result = _convolve(x, kernel, strides, [(p, p) for p in padding], ones, dilation, groups)
-    if bias is not None:
-        result = result + bias.widened().spread(result.shape, [1])
-    return result.to(x.dtype)
-
-
-@rule(aten.convolution_backward.default)
-def convolution_backward(
-    grad: Array,
-    x: Array,
-    kernel: Array,
-    bias_sizes: Any,
-    strides: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    transposed: bool,
-    output_padding: Sequence[int],
-    groups: int,
-    wanted: Sequence[bool],
-) -> tuple[Array | None, ...]:
-    axes = x.ndim - 2
-    strides, padding, dilation = (per_axis(v, axes) for v in (strides, padding, dilation))
-    # A transposed convolution is the gradient of a plain one, with these two roles swapped.
-    large, small = (grad, x) if transposed else (x, grad)
-    unreached = [
-        large.shape[a + 2]
-        + 2 * padding[a]
-        - (small.shape[a + 2] - 1) * strides[a]
-        - (kernel.shape[a + 2] - 1) * dilation[a]
-        - 1
-        for a in range(axes)
-    ]
-    geometry = strides, padding, dilation, not transposed, unreached, groups
-    grad_x = convolution(grad, kernel, None, *geometry)
-    for axis in range(2, x.ndim):
-        grad_x = grad_x.slice(axis, 0, x.shape[axis])
-
-    def channels_first(array: Array) -> Array:
-        return array.transpose([1, 0, *range(2, array.ndim)])
-
-    # The batch is summed over, so it takes the place of the channels within each group.
-    images = channels_first(_swap_channels(channels_first(large), groups))
-    widths = [(pad, pad - spare) for pad, spare in zip(padding, unreached, strict=True)]
-    grad_kernel = _convolve(
-        images, channels_first(small), dilation, widths, (1,) * axes, strides, groups
-    )
-    grad_bias = grad.widened().reduce("add", grad.others([1]))
-    grads = grad_x, channels_first(grad_kernel), grad_bias
-    return tuple(
-        part.to(x.dtype) if want else None for part, want in zip(grads, wanted, strict=True)
-    )

@@ -1,7 +1,6 @@
-"""Pooling, as elementwise ops over one strided slice for each place in the window."""
+"""Pooling, as elementwise ops over the taps of a window."""
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,45 +9,11 @@ import torch
 
 from opaque_backend.graph.array import Array, Unlowerable, binary, full, iota, where
 from opaque_backend.graph.core import identity
-from opaque_backend.graph.rules.contraction import per_axis
 from opaque_backend.graph.rules.elementwise import is_nan
 from opaque_backend.graph.rules.indexing import along, scatter
 from opaque_backend.graph.rules.reduction import mean_over
 from opaque_backend.graph.rules.registry import aten, rule
-
-_MAX_WINDOW = 64
-
-
-class _Windows:
-    def __init__(self, x: Array, axes: int, ceil_mode: bool, *geometry: Sequence[int]) -> None:
-        kernel, stride, padding, dilation = geometry
-        self.dims = range(x.ndim - axes, x.ndim)
-        self.kernel, self.stride, self.padding, self.dilation = (
-            dict(zip(self.dims, per_axis(values, axes), strict=True))
-            for values in (kernel, stride or kernel, padding, dilation)
-        )
-        if math.prod(self.kernel.values()) > _MAX_WINDOW:
-            raise Unlowerable(f"its window has over {_MAX_WINDOW} elements")
-        self.counts, self.widths = {}, {}
-        for dim in self.dims:
-            size, step, low = x.shape[dim], self.stride[dim], self.padding[dim]
-            reach = (self.kernel[dim] - 1) * self.dilation[dim] + 1
-            count = (size + 2 * low - reach + (step - 1) * ceil_mode) // step + 1
-            if ceil_mode and (count - 1) * step >= size + low:
-                count -= 1
-            self.counts[dim] = count
-            self.widths[dim] = (low, (count - 1) * step + reach - size - low, 0)
-
-    def taps(self, x: Array, outside: Any) -> list[Array]:
-        padded, taps = x.pad(self.widths, outside), []
-        for place in itertools.product(*map(range, self.kernel.values())):
-            tap = padded
-            for dim, offset in zip(self.dims, place, strict=True):
-                tap = tap.slice(
-                    dim, offset * self.dilation[dim], self.counts[dim], self.stride[dim]
-                )
-            taps.append(tap)
-        return taps
+from opaque_backend.graph.rules.windows import Windows
 
 
 def max_pool(
@@ -60,7 +25,7 @@ def max_pool(
     dilation: Sequence[int] = (1,),
     ceil_mode: bool = False,
 ) -> tuple[Array, Array]:
-    windows = _Windows(x, axes, ceil_mode, kernel, stride, padding, dilation)
+    windows = Windows(x.shape, axes, ceil_mode, kernel, stride, padding, dilation)
     taps = windows.taps(x, identity("max", x.dtype))
     peak = functools.reduce(functools.partial(binary, "max"), taps)
     plane = (1,) * (x.ndim - axes) + x.shape[-axes:]
@@ -90,11 +55,11 @@ def _averaging(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
-) -> tuple[_Windows, Array]:
+) -> tuple[Windows, Array]:
     """The windows, and what each one's sum is divided by."""
     if not x.dtype.is_floating_point:
         raise Unlowerable("it averages integers")
-    windows = _Windows(x, axes, ceil_mode, kernel, stride, padding, (1,))
+    windows = Windows(x.shape, axes, ceil_mode, kernel, stride, padding, (1,))
     count = full((), divisor_override or 1, torch.int64)
     for axis, dim in enumerate(() if divisor_override else windows.dims):
         margin = windows.padding[dim] * count_include_pad
@@ -113,13 +78,7 @@ def average_pool(axes: int, x: Array, *arguments: Any) -> Array:
 
 def average_pool_backward(axes: int, grad: Array, x: Array, *arguments: Any) -> Array:
     windows, count = _averaging(axes, x, *arguments)
-    total = grad.widened() / count
-    for dim in windows.dims:
-        low, high, _ = windows.widths[dim]
-        last, gap = windows.kernel[dim] - 1, windows.stride[dim] - 1
-        shifted = (total.pad({dim: (at, last - at, gap)}, 0) for at in range(last + 1))
-        total = functools.reduce(Array.__add__, shifted).pad({dim: (-low, -high, 0)}, 0)
-    return total.to(x.dtype)
+    return windows.overlaid([grad.widened() / count] * windows.size).to(x.dtype)
 
 
 for _axes in (2, 3):

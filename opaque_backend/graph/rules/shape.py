@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from opaque_backend.graph.array import Array, concatenate, emit, iota, is_one, where
+from opaque_backend.graph.array import Array, concatenate, emit, full, iota, is_one, where
 from opaque_backend.graph.rules.indexing import take
 from opaque_backend.graph.rules.registry import aten, prims, rule
 
@@ -163,6 +163,23 @@ def select_scatter(x: Array, source: Array, dim: int, index: Any) -> Array:
     index = index + x.shape[dim] if index < 0 else index
     spread = source.to(x.dtype).spread(x.shape, x.others([x.axis(dim)]))
     return where(iota(x.shape, x.axis(dim)).eq(index), spread, x)
+
+
+@rule(aten.slice_backward.default)
+def slice_backward(
+    grad: Array, shape: Sequence[Any], dim: int, start: Any, end: Any, step: int
+) -> Array:
+    first, count = _span(shape[dim], start, end, step)
+    if not statically_known_true(count > 0):
+        return slice_scatter(full(shape, 0, grad.dtype), grad, dim, start, end, step)
+    last = first + (count - 1) * step
+    return grad.pad({grad.axis(dim): (first, shape[dim] - last - 1, step - 1)}, 0)
+
+
+@rule(aten.select_backward.default)
+def select_backward(grad: Array, shape: Sequence[Any], dim: int, index: Any) -> Array:
+    index = index + shape[dim] if index < 0 else index
+    return slice_backward(unsqueeze(grad, dim), shape, dim, index, index + 1, 1)
 
 
 @rule(aten.diagonal.default)

@@ -1,0 +1,73 @@
+"""Sliding windows, as one strided slice for each place in the window."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from opaque_backend.graph.array import Array, Unlowerable
+
+MAX_TAPS = 64
+
+
+def per_axis(values: Sequence[int], axes: int) -> tuple[int, ...]:
+    return tuple(values) * (axes // len(values))
+
+
+class Windows:
+    """Over the last `axes` dimensions of `shape`. By default, as many as fit."""
+
+    def __init__(
+        self,
+        shape: Sequence[Any],
+        axes: int,
+        ceil_mode: bool,
+        *geometry: Sequence[int],
+        counts: Sequence[Any] = (),
+    ) -> None:
+        kernel, stride, padding, dilation = geometry
+        self.dims = range(len(shape) - axes, len(shape))
+        self.kernel, self.stride, self.padding, self.dilation = (
+            dict(zip(self.dims, per_axis(values, axes), strict=True))
+            for values in (kernel, stride or kernel, padding, dilation)
+        )
+        self.size = math.prod(self.kernel.values())
+        self.counts, self.widths = {}, {}
+        for dim in self.dims:
+            size, step, low = shape[dim], self.stride[dim], self.padding[dim]
+            reach = (self.kernel[dim] - 1) * self.dilation[dim] + 1
+            count = (size + 2 * low - reach + (step - 1) * ceil_mode) // step + 1
+            if ceil_mode and (count - 1) * step >= size + low:
+                count -= 1
+            count = self.counts[dim] = counts[dim - len(shape)] if counts else count
+            self.widths[dim] = (low, (count - 1) * step + reach - size - low, 0)
+
+    def _offsets(self) -> Iterator[dict[int, int]]:
+        if self.size > MAX_TAPS:
+            raise Unlowerable(f"its window has over {MAX_TAPS} elements")
+        for place in itertools.product(*map(range, self.kernel.values())):
+            yield {dim: at * self.dilation[dim] for dim, at in zip(self.dims, place, strict=True)}
+
+    def taps(self, x: Array, outside: Any) -> list[Array]:
+        padded, taps = x.pad(self.widths, outside), []
+        for offsets in self._offsets():
+            tap = padded
+            for dim, offset in offsets.items():
+                tap = tap.slice(dim, offset, self.counts[dim], self.stride[dim])
+            taps.append(tap)
+        return taps
+
+    def overlaid(self, taps: Sequence[Array]) -> Array:
+        """The sum of the taps, each put back where `taps` took it from."""
+        placed = []
+        for tap, offsets in zip(taps, self._offsets(), strict=True):
+            widths = {
+                dim: (at, (self.kernel[dim] - 1) * self.dilation[dim] - at, self.stride[dim] - 1)
+                for dim, at in offsets.items()
+            }
+            placed.append(tap.pad(widths, 0))
+        return self.unpadded(functools.reduce(Array.__add__, placed))
+
+    def unpadded(self, x: Array) -> Array:
+        return x.pad({dim: (-low, -high, 0) for dim, (low, high, _) in self.widths.items()}, 0)
