@@ -269,3 +269,20 @@ def test_gradient_of_a_filled_value_counts_each_index_once():
     x, value = torch.randn(5, 5, requires_grad=True), torch.tensor(2.0, requires_grad=True)
     programs = check(torch.index_fill, x, 1, torch.tensor([0, 1, 1, 3, 3]), value, islands=None)
     assert "aten::index_fill" not in programs.ops
+
+
+@pytest.mark.parametrize("length", [8, 300])
+def test_softmax_of_huge_scaled_scores(length):
+    """A fused product rounds differently from the one that the maximum was taken over."""
+    x = torch.randn(4, length, length) * 1e12
+    check(lambda x: ((x * 0.3).softmax(-1), (x * 0.7 + 1).log_softmax(-1).exp()), x)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("length", [8, 300])
+def test_a_maximum_of_huge_products_is_one_of_them(length, lowerer):
+    def model(x):
+        scaled = x * 0.3
+        return (scaled - scaled.amax(-1, keepdim=True)).exp(), (x * 0.7).logsumexp(-1)
+
+    check(model, torch.randn(4, length, length) * 1e12, lowerer=lowerer)

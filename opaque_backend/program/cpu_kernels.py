@@ -90,6 +90,16 @@ def _computed_once(broadcast: Any) -> Any:
         broadcast.operands[0] = _stored(operand)
 
 
+def _one_rounding(reduce: Any) -> None:
+    """A recomputed copy can round differently, and then `x - max(x)` is nowhere 0."""
+    x, (combine, *_) = reduce.operands[0], reduce.body.blocks[0].operations
+    extreme = combine.name in ("stablehlo.maximum", "stablehlo.minimum")
+    if extreme and _is_computed(x) and isinstance(x.type.element_type, ir.FloatType):
+        with ir.InsertionPoint.after(x.owner):
+            stored = _stored(x)
+        x.replace_all_uses_except(stored, stored.owner.operation)
+
+
 def _narrow(value: Any) -> Any:
     source = value.owner.operands[0] if _made_by(value) == "convert" else value
     return source if isinstance(source.type.element_type, ir.BF16Type) else None
@@ -170,4 +180,5 @@ _REWRITES = {
     "stablehlo.convolution": _depthwise_as_taps,
     "stablehlo.dot_general": _product,
     "stablehlo.pad": _apart_from_operand,
+    "stablehlo.reduce": _one_rounding,
 }

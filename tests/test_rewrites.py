@@ -1,0 +1,87 @@
+"""Forms that the lowering picks for speed. Each must mean what the plain form does."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import check, stablehlo_ops
+from torch import nn
+
+
+def random_convolution(seed):
+    pick = random.Random(seed).choice
+    axes, groups, transposed = pick([1, 2, 2, 3]), pick([1, 1, 3]), pick([False, True])
+    window = [pick([1, 1, 2, 3]) for _ in range(axes)]
+    strides = pick([window, [pick([1, 2, 3]) for _ in window]])
+    dilation = [pick([1, 1, 1, 2, 3]) for _ in window]
+    settings = {"stride": strides, "dilation": dilation, "groups": groups}
+    settings["padding"] = [pick([0, 1]) for _ in window]
+    if transposed:
+        settings["output_padding"] = [
+            pick(range(max(p))) for p in zip(strides, dilation, strict=True)
+        ]
+    given, made = (groups * pick([1, 1, 2]) for _ in range(2))
+    channels = (given, made // groups) if transposed else (made, given // groups)
+    function = getattr(F, f"conv{'_transpose' * transposed}{axes}d")
+    shapes = [pick([1, 2]), given, *(pick([7, 8, 9]) for _ in window)], [*channels, *window], [made]
+    return function, settings, shapes
+
+
+@pytest.mark.parametrize("batch", range(4))
+def test_convolutions_of_every_geometry(batch, lowerer):
+    cases = [random_convolution(12 * batch + seed) for seed in range(12)]
+    operands = [[torch.randn(s, requires_grad=True) for s in shapes] for *_, shapes in cases]
+    layers = [(function, settings) for function, settings, _ in cases]
+
+    def model(operands):
+        pairs = zip(layers, operands, strict=True)
+        return [f(*args, **settings).contiguous() for (f, settings), args in pairs]
+
+    check(model, operands, tolerance=2e-4, lowerer=lowerer, require_full_compilation=True)
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.Conv2d(3, 5, 1, 2), nn.Conv2d(3, 5, 9, 9), nn.ConvTranspose2d(3, 5, 2, 2)], ids=str
+)
+def test_windows_that_do_not_overlap_are_a_product(layer):
+    x = torch.randn(2, 3, 20, 19, requires_grad=True)
+    lowered = stablehlo_ops(check(layer, x, tolerance=1e-4).text)
+    assert lowered.count("dot_general") == 3 and "convolution" not in lowered
+
+
+def test_separable_network_stays_in_xla_and_channels_last():
+    def block():
+        return (
+            nn.Conv2d(32, 32, 3, padding=1, groups=32),
+            nn.BatchNorm2d(32),
+            nn.Conv2d(32, 32, 1),
+            nn.ReLU(),
+        )
+
+    model = nn.Sequential(*block(), *block()).eval().requires_grad_(False)
+    text = check(model, torch.randn(2, 32, 40, 40), tolerance=1e-4).text
+    assert sum("transpose" in line and "40x40" in line for line in text.splitlines()) == 2
+
+
+@pytest.mark.parametrize("steps", [range(6), [0, 1, 2, 4, 5, 1, 2, -1], [5, 3, 1]], ids=str)
+def test_gradients_of_a_loop_are_summed_at_once(steps, lowerer):
+    def model(xs, weight):
+        state = xs[:, 0, :].cos()
+        for step in steps:
+            state = (F.linear(state, weight) + xs[:, step]).tanh()
+        return state
+
+    xs, weight = (torch.randn(s, requires_grad=True) for s in [(2, 6, 16), (16, 16)])
+    _, backward = check(model, xs, weight, lowerer=lowerer, tolerance=1e-4)
+    lowered = stablehlo_ops(backward.as_text())
+    assert lowered.count("dot_general") == len(steps) + 1, "the weight's gradient is one product"
+    assert lowered.count("pad") <= 4
+
+
+@pytest.mark.parametrize(
+    "shape", [(6, 20), (2, 3, 2, 2, 5), (1, 120), (4, 1, 30), (12, 10), (5, 24)]
+)
+@pytest.mark.parametrize("order", [(0, 1, 3, 2), (2, 3, 0, 1), (3, 0, 1, 2)])
+def test_reshape_of_a_permuted_tensor(shape, order):
+    check(lambda x: x.permute(order).sin().reshape(shape).cos().sum(0), torch.randn(2, 3, 4, 5))
