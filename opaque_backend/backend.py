@@ -14,7 +14,7 @@ from opaque_backend.graph.importer import import_graph
 from opaque_backend.graph.ir import leaves, mapped
 from opaque_backend.graph.mutating import exact_views
 from opaque_backend.graph.protect import protect
-from opaque_backend.graph.saved_images import SavedImages
+from opaque_backend.graph.saved_layouts import SavedLayouts
 from opaque_backend.lowering.regions import choose_lowerer
 from opaque_backend.lowering.worker_client import start_worker
 from opaque_backend.options import Options
@@ -45,7 +45,7 @@ def opaque_stablehlo(
         return _nested(opaque_stablehlo(gm, example_inputs, options=options), nesting)
     parsed = Options.parse(options)
     origin = Origin()
-    saved: SavedImages
+    saved: SavedLayouts
     if (
         choose_lowerer(parsed.lowerer) == "torch_xla"
         and cache.is_empty(parsed.cache_dir)
@@ -76,7 +76,7 @@ def opaque_stablehlo(
             forward, backward = private.min_cut_rematerialization_partition(
                 joint, inputs, **settings
             )
-        saved = SavedImages(forward, backward, settings["num_fwd_outputs"])
+        saved = SavedLayouts(forward, backward, settings["num_fwd_outputs"])
         origin.backward = lambda: compiler("backward")(backward)
         return forward, backward
 

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check, stablehlo_ops
+from support import check, custom_op, significant_strides, stablehlo_ops
 from torch import nn
 
 
@@ -85,3 +85,39 @@ def test_gradients_of_a_loop_are_summed_at_once(steps, lowerer):
 @pytest.mark.parametrize("order", [(0, 1, 3, 2), (2, 3, 0, 1), (3, 0, 1, 2)])
 def test_reshape_of_a_permuted_tensor(shape, order):
     check(lambda x: x.permute(order).sin().reshape(shape).cos().sum(0), torch.randn(2, 3, 4, 5))
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+def test_gradient_of_embedding_bags(mode, weighted, lowerer):
+    ids, offsets = torch.randint(7, (20,)), torch.tensor([0, 0, 3, 11, 11, 20, 20])
+    weights = torch.rand(20) if weighted and mode == "sum" else None
+
+    def model(table):
+        return F.embedding_bag(ids, table, offsets, mode=mode, per_sample_weights=weights)
+
+    islands = ["aten::_embedding_bag", *["aten::_embedding_bag_backward"] * (mode == "mean")]
+    check(model, torch.randn(7, 5, requires_grad=True), islands=islands, lowerer=lowerer)
+
+
+def test_saved_slices_pass_without_gaps_and_black_boxes_still_see_them():
+    seen = []
+
+    @custom_op()
+    def spy(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        seen.append(significant_strides(y))
+        return (x * y).contiguous()
+
+    spy.register_autograd(
+        lambda ctx, grad: (spy(grad, *ctx.saved_tensors), None),
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[1]),
+    )
+
+    def model(x, weight):
+        first, second, third = (x @ weight).chunk(3, 1)
+        return spy(first @ second, third.detach())
+
+    x, weight = (torch.randn(4, n, requires_grad=True) for n in (4, 12))
+    _, backward = check(model, x, weight, islands=[spy] * 2, tolerance=1e-4)
+    assert seen == [[12, 1]] * 4
+    assert all(value.tensor.order for value in backward.plan.inputs)

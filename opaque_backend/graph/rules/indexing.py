@@ -23,6 +23,7 @@ from opaque_backend.graph.rules.registry import aten, rule
 
 _COMBINE = {"sum": "add", "add": "add", "prod": "mul", "multiply": "mul"}
 _COMBINE |= {"amax": "max", "amin": "min"}
+_SUM_OF_BAG = 0
 
 
 def checked(index: Array, size: Any, *, wraps: bool = False) -> Array:
@@ -133,6 +134,25 @@ def index_put(
 @rule(aten.embedding)
 def embedding(weight: Array, indices: Array, *_: Any, **__: Any) -> Array:
     return take(weight, 0, checked(indices, weight.shape[0]))
+
+
+@rule(aten._embedding_bag_backward.default)
+def embedding_bag_backward(grad: Array, indices: Array, offsets: Array, *rest: Any) -> Array:
+    """ATen sorts the indices first, which takes longer than the sums."""
+    _, _, _, rows, by_frequency, mode, sparse, weights, *padding = rest
+    padded = any(row >= 0 for row in padding)
+    if mode != _SUM_OF_BAG or by_frequency or sparse or padded or offsets.size != grad.shape[0]:
+        raise Unlowerable("only the gradient of plain sums of bags is lowered")
+    # Empty bags at the end start past the last index.
+    starts = scatter(
+        full([indices.size + 1], 0, torch.int32), [offsets], full((), 1, torch.int32), "add"
+    )
+    bags = emit("cumsum", [starts], starts.shape, starts.dtype, 0).slice(0, 0, indices.size) - 1
+    updates = gather(grad.widened(), [bags])
+    if weights is not None:
+        updates = updates * weights.widened().spread(updates.shape, [0])
+    zeros = full([rows, grad.shape[1]], 0, updates.dtype)
+    return scatter(zeros, [checked(indices, rows)], updates, "add").to(grad.dtype)
 
 
 @rule(aten.index_select.default)
