@@ -22,13 +22,13 @@ _CLAMPS = {aten.relu.default: (0, None), aten.hardtanh.default: (-1, 1)}
 
 
 def _folded(weight: Any, bias: Any, *norm: Any) -> tuple[Any, Any]:
-    """The kernel must be copied into channels-last anyway, so scaling it costs nothing."""
+    """The kernel must be copied into channels-last anyway, so scaling it costs little."""
     gain, shift, mean, variance, eps = norm
     scale = (variance + eps).rsqrt_()
     scale = scale if gain is None else scale.mul_(gain)
     offset = (mean.neg() if bias is None else bias - mean).mul_(scale)
-    scaled = torch.empty_like(weight, memory_format=FORMATS[weight.dim()])
-    torch.mul(weight, scale.view(-1, *[1] * (weight.dim() - 1)), out=scaled)
+    scaled = weight.clone(memory_format=FORMATS[weight.dim()])
+    scaled.mul_(scale.view(-1, *[1] * (weight.dim() - 1)))
     return scaled, offset if shift is None else offset.add_(shift)
 
 

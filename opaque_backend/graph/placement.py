@@ -1,6 +1,6 @@
 """Makes islands of the ops that ATen runs faster than XLA on a CPU.
 
-The rules are fixed, from op, shape, dtype and CPU features. docs/performance.md has the reasons.
+The rules are fixed, from ops and shapes. docs/performance.md has the reasons.
 """
 
 import dataclasses
@@ -38,10 +38,12 @@ aten: Any = torch.ops.aten
 
 FASTER_IN_ATEN = "faster in ATen"
 
-# Below these, leaving XLA costs more than the faster kernel saves.
+# Below this, leaving XLA costs more than the faster kernel saves.
 _MIN_CONVOLUTION_PRODUCTS = 1 << 18
 # What can be copied into XLA in the time that ATen takes to start one convolution.
 _BYTES_PER_CONVOLUTION = 200_000
+# A depthwise kernel's gradient reads the image once for each.
+_MAX_GRADIENT_TAPS = 9
 _MIN_SORTED_ELEMENTS = 1 << 10
 # ATen's attention works in blocks. XLA's builds every score, which above this leaves the cache.
 _MAX_SCORE_BYTES = 1 << 23
@@ -152,14 +154,7 @@ def _faster_in_aten(call: Call) -> bool:
 
     match call.name.removeprefix("aten::"):
         case "convolution" | "convolution_backward":
-            given, forward = call.named_args(), isinstance(call.result, Value)
-            kernel, groups = shape("weight"), given["groups"]
-            depthwise = kernel[:2] == (groups, 1) and math.prod(kernel[2:]) <= MAX_TAPS
-            if depthwise or is_product(kernel, given["stride"], given["dilation"], groups):
-                return False
-            # Forward over sequences, XLA does as well.
-            large = products(call) >= _MIN_CONVOLUTION_PRODUCTS
-            return large and not (forward and len(kernel) == 3)
+            return products(call) >= _MIN_CONVOLUTION_PRODUCTS and not _suits_xla(call)
         case (
             "_scaled_dot_product_flash_attention_for_cpu"
             | "_scaled_dot_product_flash_attention_for_cpu_backward"
@@ -171,6 +166,15 @@ def _faster_in_aten(call: Call) -> bool:
             # It also breaks ties as eager does.
             return True
     return call.name.startswith("aten::upsample_")
+
+
+def _suits_xla(convolution: Call) -> bool:
+    given, forward = convolution.named_args(), isinstance(convolution.result, Value)
+    kernel, groups = given["weight"].tensor.shape, given["groups"]
+    if kernel[:2] == (groups, 1) and groups > 1:
+        return math.prod(kernel[2:]) <= (MAX_TAPS if forward else _MAX_GRADIENT_TAPS)
+    over_sequences = forward and len(kernel) == 3
+    return over_sequences or is_product(kernel, given["stride"], given["dilation"], groups)
 
 
 def _dropout_mask(shape: Any, strides: Any, keep: float) -> torch.Tensor:

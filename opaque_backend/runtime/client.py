@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 import torch
 
 from opaque_backend import private
@@ -17,6 +18,7 @@ from opaque_backend.runtime import _bridge
 
 TORCH_LIBRARY = ctypes.CDLL(torch._C.__file__)
 _HANDLER = _bridge.connect(TORCH_LIBRARY._handle, IslandError)
+_LARGEST_REUSED_BYTES = 31 << 20
 _lock = threading.Lock()
 _started = False
 _threads_lost = False
@@ -32,6 +34,8 @@ def cpu_device(threads: int | None = None, client: int = 0) -> Any:
 def _device(threads: int, client: int) -> Any:
     global _started
     _started = True
+    # Having freed a block this large, glibc keeps smaller ones instead of unmapping each.
+    np.empty(_LARGEST_REUSED_BYTES, np.uint8)
     # XLA has no other way to size its pool, and reads this only here.
     os.putenv("PJRT_NPROC", os.environ.get("PJRT_NPROC", str(threads)))
     try:

@@ -1,0 +1,63 @@
+"""Keeps XLA's CPU compiler from the fusions that make a kernel slow, or its rounding uneven."""
+
+import math
+from typing import Any
+
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
+
+# Below this, one more kernel costs more than a slow one.
+_MIN_ELEMENTS = 1 << 14
+# "" is a parameter.
+_NOT_COMPUTED = ("", "constant", "iota", "optimization_barrier", "dot_general")
+
+
+def stored(*values: Any) -> Any:
+    """The first value, once all are ready. XLA neither fuses nor simplifies across this."""
+    return stablehlo.OptimizationBarrierOp(list(values)).results[0]
+
+
+def row_major(value: Any) -> Any:
+    """Stored in its own order. Behind a barrier alone, XLA would keep that of its source."""
+    flat = ir.RankedTensorType.get([_size(value)], value.type.element_type)
+    return stablehlo.reshape(value.type, stored(stablehlo.reshape(flat, value)))
+
+
+def made_by(value: Any) -> str:
+    return value.owner.name.removeprefix("stablehlo.") if isinstance(value, ir.OpResult) else ""
+
+
+def _size(value: Any) -> int:
+    return int(math.prod(value.type.shape))
+
+
+def _is_arithmetic(value: Any) -> bool:
+    return made_by(value) not in ("transpose", *_NOT_COMPUTED)
+
+
+def apart_from_operand(op: Any) -> None:
+    """The op's index arithmetic would stop the code that computes its operand from vectorising."""
+    if _is_arithmetic(op.operands[0]) and _size(op.result) >= _MIN_ELEMENTS:
+        with ir.InsertionPoint(op):
+            op.operands[0] = stored(op.operands[0])
+
+
+def computed_once(broadcast: Any) -> None:
+    """XLA would compute the operand again for each element of the result."""
+    operand, size = broadcast.operand, _size(broadcast.result)
+    if (
+        1 < _size(operand) < size
+        and size >= _MIN_ELEMENTS
+        and made_by(operand) not in _NOT_COMPUTED
+    ):
+        broadcast.operands[0] = stored(operand)
+
+
+def rounded_once(reduce: Any) -> None:
+    """A recomputed copy can round differently, and then `x - max(x)` is nowhere 0."""
+    x, (combine, *_) = reduce.operands[0], reduce.body.blocks[0].operations
+    extreme = combine.name in ("stablehlo.maximum", "stablehlo.minimum")
+    if extreme and _is_arithmetic(x) and isinstance(x.type.element_type, ir.FloatType):
+        with ir.InsertionPoint.after(x.owner):
+            once = stored(x)
+        x.replace_all_uses_except(once, once.owner.operation)
