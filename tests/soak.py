@@ -81,8 +81,8 @@ def _unguarded(function, *examples):
 
 
 def calls(share):
-    # XLA hands the larger size to its own threads.
-    inputs, moods = [torch.randn(n, n) for n in (4, 96)], list(map(torch.tensor, range(4)))
+    # XLA hands the second size to its own threads. The third parks torch's, and reuses results.
+    inputs, moods = [torch.randn(n, n) for n in (4, 96, 184)], list(map(torch.tensor, range(4)))
     inner = {len(x): _unguarded(lambda x: my_op(x @ x / len(x)) + 1, x) for x in inputs}
 
     @custom_op()
@@ -99,7 +99,7 @@ def calls(share):
     expected = [{mood: model(x, moods[mood]) for mood in (0, 2)} for x in inputs]
 
     def call():
-        at, mood = random.randrange(len(inputs)), random.choice([0] * 7 + [1, 2, 3])
+        at, mood = random.choice([0, 1] * 10 + [2]), random.choice([0] * 7 + [1, 2, 3])
         try:
             result = runs[at](inputs[at], moods[mood])
         except KeyboardInterrupt:

@@ -196,6 +196,7 @@ def test_large_weight_is_not_the_operand_that_is_repacked(lowerer, tmp_path):
         nn.Conv1d(4, 4, 4, padding=3, groups=4),
         nn.Conv2d(4, 4, (3, 2), (2, 3), (1, 0), (1, 2), groups=4),
         nn.ConvTranspose2d(4, 4, 3, 2, 2, 1, groups=4),
+        nn.Conv2d(4, 4, 7, padding=3, groups=4),
     ],
     ids=str,
 )
@@ -262,6 +263,14 @@ def test_bfloat16_operands_are_not_widened_where_the_cpu_has_them(
     )
     (text,) = (path.read_text() for path in tmp_path.rglob("*optimised.hlo"))
     assert "bf16[256,256]) -> f32[256,256]" in text
+
+
+def test_one_row_of_bfloat16_does_not_widen_the_weight(monkeypatch, tmp_path):
+    monkeypatch.setattr(cpu_kernels, "multiplies_bfloat16", lambda: True)
+    x, w = (torch.randn(rows, 256, dtype=torch.bfloat16) / 16 for rows in (1, 600))
+    check(F.linear, x, w, dump_dir=tmp_path, cache_dir=None)
+    (text,) = (path.read_text() for path in tmp_path.rglob("*optimised.hlo"))
+    assert "f32[600,256]" not in text
 
 
 def test_dead_results_are_reused_and_live_ones_never():

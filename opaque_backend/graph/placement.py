@@ -44,6 +44,8 @@ _MIN_CONVOLUTION_PRODUCTS = 1 << 18
 _BYTES_PER_CONVOLUTION = 200_000
 # A depthwise kernel's gradient reads the image once for each.
 _MAX_GRADIENT_TAPS = 9
+# On an image this small, oneDNN spends longer repacking the kernel than convolving.
+_FEW_PIXELS = 16
 _MIN_SORTED_ELEMENTS = 1 << 10
 # ATen's attention works in blocks. XLA's builds every score, which above this leaves the cache.
 _MAX_SCORE_BYTES = 1 << 23
@@ -173,8 +175,11 @@ def _suits_xla(convolution: Call) -> bool:
     kernel, groups = given["weight"].tensor.shape, given["groups"]
     if kernel[:2] == (groups, 1) and groups > 1:
         return math.prod(kernel[2:]) <= (MAX_TAPS if forward else _MAX_GRADIENT_TAPS)
-    over_sequences = forward and len(kernel) == 3
-    return over_sequences or is_product(kernel, given["stride"], given["dilation"], groups)
+    if forward and (
+        len(kernel) == 3 or math.prod(convolution.result.tensor.shape[2:]) <= _FEW_PIXELS
+    ):
+        return True
+    return is_product(kernel, given["stride"], given["dilation"], groups)
 
 
 def _dropout_mask(shape: Any, strides: Any, keep: float) -> torch.Tensor:

@@ -88,7 +88,7 @@ def _one_product(builder: Builder, dots: list[Instr], attrs: Any) -> list[int]:
 def _side_by_side(builder: Builder, pads: list[Instr], dim: int) -> list[int]:
     """One pad for each run of slices that follow on from each other."""
     runs: list[list[Instr]] = []
-    ending_at = collections.defaultdict(list)
+    ending_at: dict[int, list[list[Instr]]] = collections.defaultdict(list)
     for pad in sorted(pads, key=lambda pad: pad.attrs[0][dim]):
         low, high, _ = pad.attrs[0][dim]
         if not ending_at[low]:

@@ -91,7 +91,7 @@ def _inline(call: Any, callee: Any) -> None:
     copy.erase()
 
 
-def _main(module: Any) -> Any:
+def main_function(module: Any) -> Any:
     return ir.SymbolTable(module.operation)["main"]
 
 
@@ -140,7 +140,7 @@ def with_static_shapes(artifact: bytes, shapes: Sequence[Any], sizes: Sequence[i
     """For operands of `shapes`. The last operand, which only carries `sizes`, is dropped."""
     module = _parsed(artifact)
     with module.context, ir.Location.unknown():
-        main = _main(module)
+        main = main_function(module)
         block = main.entry_block
         with ir.InsertionPoint.at_block_begin(block):
             for argument, shape in zip(block.arguments, [*shapes, sizes], strict=True):
@@ -153,7 +153,7 @@ def with_static_shapes(artifact: bytes, shapes: Sequence[Any], sizes: Sequence[i
     refined = refine_polymorphic_shapes(mlir.module_to_bytecode(module), False, True, False)
     with mlir.make_ir_context(), ir.Location.unknown():
         module = ir.Module.parse(refined)
-        main = _main(module)
+        main = main_function(module)
         passmanager.PassManager.parse("builtin.module(cse)").run(module.operation)
         main.entry_block.erase_argument(len(shapes))
         retype(main)
@@ -178,7 +178,7 @@ def _merge(ctx: Any, *operands: Any, artifact: bytes, results: Any, precision: s
         if op.name == "stablehlo.dot_general":
             both = [stablehlo.PrecisionAttr.get(precision.upper())] * 2
             op.attributes["precision_config"] = ir.ArrayAttr.get(both)
-    signature = _main(module).type
+    signature = main_function(module).type
     expected = [ir.RankedTensorType.get(r.shape, mlir.dtype_to_ir_type(r.dtype)) for r in results]
     wanted = ir.FunctionType.get([operand.type for operand in operands], expected)
     if signature != wanted:

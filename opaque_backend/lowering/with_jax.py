@@ -65,11 +65,11 @@ def _argsort(instr: Instr, keys: Any, dim: int) -> Any:
 
 def _convolution(instr: Instr, x: Any, kernel: Any, *attrs: Any) -> Any:
     *geometry, groups, precision = attrs
-    settings: dict[str, Any] = {"feature_group_count": groups, "precision": precision}
     last = x.ndim - 1
     image = (0, last, *range(1, last))
     numbers = lax.ConvDimensionNumbers(image, (last, last - 1, *range(last - 1)), image)
-    return lax.conv_general_dilated(x, kernel, *geometry, numbers, **settings)
+    arguments: Any = x, kernel, *geometry, numbers, groups, 1, precision
+    return lax.conv_general_dilated(*arguments)
 
 
 def _gather(instr: Instr, x: Any, indices: Any) -> Any:

@@ -11,11 +11,12 @@ from jaxlib.mlir.dialects import stablehlo
 
 from opaque_backend.graph.ir import TensorType
 from opaque_backend.graph.plan import Plan
-from opaque_backend.lowering.artifacts import retype
+from opaque_backend.lowering.artifacts import main_function, retype
 from opaque_backend.lowering.dtypes import JAX_DTYPES
 from opaque_backend.runtime.spares import MAX_BYTES
 
 SCRATCH_TARGET = "opaque_backend.scratch"
+_FFI_API_VERSION = 4
 _MIN_RESULT_BYTES = 1 << 17
 # XLA's temporaries share one allocation, and malloc reuses that while it is under 32 MiB.
 _MIN_SCRATCH_BYTES = 1 << 22
@@ -55,30 +56,32 @@ def accept_donations(module: Any, donated: dict[int, TensorType]) -> None:
     if not donated:
         return
     with module.context, ir.Location.unknown() as nowhere:
-        main = ir.SymbolTable(module.operation)["main"]
+        main = main_function(module)
         block = main.entry_block
         *_, ending = block.operations
-        results, given = list(ending.operands), len(block.arguments)
         types = {
-            at: ir.RankedTensorType.get(
-                t.shape, mlir.dtype_to_ir_type(np.dtype(JAX_DTYPES[t.dtype]))
-            )
-            for at, t in donated.items()
+            at: ir.RankedTensorType.get(type.shape, mlir.dtype_to_ir_type(JAX_DTYPES[type.dtype]))
+            for at, type in donated.items()
         }
-        if scratch := [type for at, type in types.items() if at >= len(results)]:
-            # It does nothing, and comes last. Until then XLA is free to use its results' memory.
-            with ir.InsertionPoint(ending):
-                settings = {
-                    "api_version": mlir.ir_attribute(np.int32(4)),
-                    "backend_config": ir.DictAttr.get(
-                        {"opaque_island": mlir.ir_attribute(np.int64(-1))}
-                    ),
-                }
-                last = stablehlo.CustomCallOp(scratch, results, SCRATCH_TARGET, **settings)
-                ir.Operation.create(ending.name, operands=[*results, *last.results])
-            ending.erase()
-        for type in types.values():
+        if scratch := [type for at, type in types.items() if at >= len(ending.operands)]:
+            _return_also(ending, scratch)
+        attributes: list[Any] = [{}] * len(block.arguments)
+        for at, type in types.items():
             block.add_argument(type, nowhere)
+            attributes.append({"tf.aliasing_output": mlir.ir_attribute(np.int32(at))})
         retype(main)
-        aliases = ({"tf.aliasing_output": mlir.ir_attribute(np.int32(at))} for at in donated)
-        main.arg_attrs = ir.ArrayAttr.get([ir.DictAttr.get(a) for a in [*[{}] * given, *aliases]])
+        main.arg_attrs = ir.ArrayAttr.get(list(map(ir.DictAttr.get, attributes)))
+
+
+def _return_also(ending: Any, scratch: list[Any]) -> None:
+    """A last call makes them without writing. Until then, XLA is free to use their memory."""
+    with ir.InsertionPoint(ending):
+        last = stablehlo.CustomCallOp(
+            scratch,
+            list(ending.operands),
+            SCRATCH_TARGET,
+            api_version=mlir.ir_attribute(np.int32(_FFI_API_VERSION)),
+            backend_config=ir.DictAttr.get({"opaque_island": mlir.ir_attribute(np.int64(-1))}),
+        )
+        ir.Operation.create(ending.name, operands=[*ending.operands, *last.results])
+    ending.erase()

@@ -41,7 +41,7 @@ class _Spares:
         if self._lock.locked():
             return
         with self._lock:
-            self._arrays.setdefault(kind, []).append(array)
+            self._arrays[kind] = [*self._arrays.get(kind, ()), array]
             self.nbytes += kind.nbytes
             while self.nbytes > MAX_BYTES:
                 self._pop(next(iter(self._arrays)))
