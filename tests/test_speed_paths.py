@@ -23,6 +23,7 @@ from support import (
 )
 from torch import Tensor, nn
 
+from opaque_backend.graph import placement
 from opaque_backend.program import cache, cpu_kernels, donation, on_cpu, specialise
 from opaque_backend.runtime import spares
 
@@ -252,7 +253,7 @@ def test_bfloat16_operands_are_not_widened_where_the_cpu_has_them(
     transposed, lowerer, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(cpu_kernels, "multiplies_bfloat16", lambda: True)
-    x, w = torch.randn(2, 256, 256, dtype=torch.bfloat16) / 16
+    x, w = torch.randn(2, 128, 128, dtype=torch.bfloat16) / 16
     check(
         lambda x, w: (x.t() if transposed else x) @ w,
         x,
@@ -262,7 +263,20 @@ def test_bfloat16_operands_are_not_widened_where_the_cpu_has_them(
         lowerer=lowerer,
     )
     (text,) = (path.read_text() for path in tmp_path.rglob("*optimised.hlo"))
-    assert "bf16[256,256]) -> f32[256,256]" in text
+    assert "bf16[128,128]) -> f32[128,128]" in text
+
+
+def test_bfloat16_products_write_into_xlas_buffer_where_the_cpu_has_them(monkeypatch):
+    monkeypatch.setattr(placement, "multiplies_bfloat16", lambda: True)
+    x, w = torch.randn(2, 256, 256, dtype=torch.bfloat16) / 16
+    check(lambda x, w: (x.sin() @ w).cos(), x, w, islands=["aten::mm"])
+    run = compiled(lambda x, w: (x.sin() @ w).cos())
+    run(x, w)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        run(x, w)
+    assert [len(event.input_shapes) for event in profile.events() if event.name == "aten::mm"] == [
+        3
+    ]
 
 
 def test_one_row_of_bfloat16_does_not_widen_the_weight(monkeypatch, tmp_path):

@@ -171,6 +171,24 @@ def test_dataloader_workers_forked_after_a_compile():
 
 @pytest.mark.slow
 @pytest.mark.cpu_only
+def test_forked_child_can_use_the_threads_that_its_parent_parked():
+    printed = python(
+        """
+        import os, signal, torch
+        torch.set_num_threads(2)
+        run, x = torch.compile(lambda x: x @ x, backend="opaque_stablehlo"), torch.rand(600, 600)
+        run(x)
+        if not (child := os.fork()):
+            signal.alarm(60)
+            os._exit(not torch.allclose(run(x).sin(), (x @ x).sin()))
+        print(os.waitpid(child, 0)[1], torch.allclose(run(x), x @ x))
+        """
+    )
+    assert printed.split() == ["0", "True"]
+
+
+@pytest.mark.slow
+@pytest.mark.cpu_only
 def test_no_global_setting_changes():
     printed = python(
         """

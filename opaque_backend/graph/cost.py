@@ -1,6 +1,9 @@
 """Rough costs of lowered code, for decisions and reports."""
 
+import functools
 import math
+
+import torch
 
 from opaque_backend.graph.core import Function, Instr
 from opaque_backend.graph.ir import Call, Value
@@ -37,3 +40,8 @@ def core_seconds(region: Region) -> float:
         return moved / 1e10
     largest = max((math.prod(instr.shape) for instr in region.function.body), default=0)
     return flops(region.function) / 1e11 + max(moved, largest) / 1e10
+
+
+@functools.cache
+def multiplies_bfloat16() -> bool:
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())

@@ -1,6 +1,6 @@
 """Makes islands of the ops that ATen runs faster than XLA on a CPU.
 
-The rules are fixed, from ops and shapes. docs/performance.md has the reasons.
+The rules are fixed, from op, shape, dtype and CPU features. docs/performance.md has the reasons.
 """
 
 import dataclasses
@@ -19,7 +19,7 @@ from opaque_backend.graph.channels_last import (
     is_convolution,
 )
 from opaque_backend.graph.convolutions import fuse_convolutions
-from opaque_backend.graph.cost import products
+from opaque_backend.graph.cost import multiplies_bfloat16, products
 from opaque_backend.graph.ir import (
     Call,
     Graph,
@@ -38,15 +38,16 @@ aten: Any = torch.ops.aten
 
 FASTER_IN_ATEN = "faster in ATen"
 
-# Below this, leaving XLA costs more than the faster kernel saves.
+# Below these, leaving XLA costs more than the faster kernel saves.
 _MIN_CONVOLUTION_PRODUCTS = 1 << 18
+_MIN_BFLOAT16_PRODUCTS = 1 << 22
+_MIN_SORTED_ELEMENTS = 1 << 10
 # What can be copied into XLA in the time that ATen takes to start one convolution.
 _BYTES_PER_CONVOLUTION = 200_000
 # A depthwise kernel's gradient reads the image once for each.
 _MAX_GRADIENT_TAPS = 9
 # On an image this small, oneDNN spends longer repacking the kernel than convolving.
 _FEW_PIXELS = 16
-_MIN_SORTED_ELEMENTS = 1 << 10
 # ATen's attention works in blocks. XLA's builds every score, which above this leaves the cache.
 _MAX_SCORE_BYTES = 1 << 23
 _ATTENTION = "aten::_scaled_dot_product_flash_attention_for_cpu"
@@ -162,6 +163,10 @@ def _faster_in_aten(call: Call) -> bool:
             | "_scaled_dot_product_flash_attention_for_cpu_backward"
         ):
             return bool(4 * math.prod(shape("query")[:-1]) * shape("key")[-2] > _MAX_SCORE_BYTES)
+        case "mm" | "addmm" | "bmm" | "baddbmm":
+            type = call.result.tensor
+            large = products(call) >= _MIN_BFLOAT16_PRODUCTS and type.shape[-2] > 1
+            return large and type.dtype == torch.bfloat16 and multiplies_bfloat16()
         case "sort":
             return bool(math.prod(shape("self")) >= _MIN_SORTED_ELEMENTS)
         case "topk":

@@ -8,10 +8,10 @@ import itertools
 import math
 from typing import Any
 
-import torch
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
+from opaque_backend.graph.cost import multiplies_bfloat16
 from opaque_backend.graph.rules.windows import MAX_TAPS
 from opaque_backend.lowering.artifacts import operations
 from opaque_backend.program.barriers import (
@@ -47,11 +47,6 @@ def suit_cpu_kernels(module: Any) -> None:
                 if faster is not None:
                     op.result.replace_all_uses_with(faster)
                     op.erase()
-
-
-@functools.cache
-def multiplies_bfloat16() -> bool:
-    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
 def _swapped(matrices: Any, *later: Any) -> Any:

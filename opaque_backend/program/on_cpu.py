@@ -24,6 +24,7 @@ from opaque_backend.program.dumps import dump
 from opaque_backend.program.executable import XLA_OPTIONS, Executable
 from opaque_backend.program.progress import stage
 from opaque_backend.program.stitch import TOKEN
+from opaque_backend.runtime.allocator import release_free_memory
 from opaque_backend.runtime.client import cpu_device, route_to_bridge, tracing
 from opaque_backend.runtime.execution import Runner
 from opaque_backend.runtime.host import Span
@@ -103,6 +104,7 @@ class CpuExecutable(Executable):
             loaded = device.client.compile_and_load(module, private.DeviceList((device,)), settings)
             stored = loaded.serialize()
             cache.store(options.cache_dir, key, stored)
+            release_free_memory()
         dump(options.dump_dir, key, "optimised.hlo", lambda: loaded.hlo_modules()[0].to_string())
         return loaded, stored
 

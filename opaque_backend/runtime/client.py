@@ -9,16 +9,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import numpy as np
 import torch
 
 from opaque_backend import private
 from opaque_backend.errors import IslandError
 from opaque_backend.runtime import _bridge
+from opaque_backend.runtime.allocator import reuse_large_blocks
 
 TORCH_LIBRARY = ctypes.CDLL(torch._C.__file__)
 _HANDLER = _bridge.connect(TORCH_LIBRARY._handle, IslandError)
-_LARGEST_REUSED_BYTES = 31 << 20
+_OMP_PAUSE_SOFT = 1
 _lock = threading.Lock()
 _started = False
 _threads_lost = False
@@ -34,8 +34,7 @@ def cpu_device(threads: int | None = None, client: int = 0) -> Any:
 def _device(threads: int, client: int) -> Any:
     global _started
     _started = True
-    # Having freed a block this large, glibc keeps smaller ones instead of unmapping each.
-    np.empty(_LARGEST_REUSED_BYTES, np.uint8)
+    reuse_large_blocks()
     # XLA has no other way to size its pool, and reads this only here.
     os.putenv("PJRT_NPROC", os.environ.get("PJRT_NPROC", str(threads)))
     try:
@@ -67,4 +66,10 @@ def _after_fork() -> None:
     _threads_lost = _started
 
 
-os.register_at_fork(after_in_child=_after_fork)
+def _before_fork() -> None:
+    """Parking starts torch's threads, and a child would wait for them too. They restart on use."""
+    if _started and hasattr(TORCH_LIBRARY, "omp_pause_resource_all"):
+        TORCH_LIBRARY.omp_pause_resource_all(_OMP_PAUSE_SOFT)
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
