@@ -297,9 +297,10 @@ def test_dead_results_are_reused_and_live_ones_never():
 
 def test_spare_memory_is_bounded_and_goes_with_the_program(monkeypatch):
     run, x = compiled(lambda x: x.sin()), torch.randn(100_000)
-    results = [run(x) for _ in range(20)]
+    run(x)
     monkeypatch.setattr(spares, "MAX_BYTES", 3 * x.nbytes)
-    del results, run
+    assert_same([run(x) for _ in range(20)], [x.sin()] * 20)
+    del run
     assert spares.SPARES.nbytes == 3 * x.nbytes
     torch.compiler.reset()
     gc.collect()

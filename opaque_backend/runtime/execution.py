@@ -19,7 +19,7 @@ from opaque_backend.runtime.buffers import Feeder, dlpack_layout
 from opaque_backend.runtime.client import cpu_device
 from opaque_backend.runtime.direct import direct_table
 from opaque_backend.runtime.host import Span, spanned
-from opaque_backend.runtime.spares import SPARES, Kind, Lease
+from opaque_backend.runtime.spares import SPARES, Kind
 from opaque_backend.runtime.thread_pools import Threading
 
 # A client runs at most 32 programs at once, and one that waits in an island keeps its place.
@@ -72,7 +72,7 @@ class _Loaded:
         outputs = self._loaded.execute_sharded(arrays).consume_with_handlers(self._handlers)
         outputs[-1].block_until_ready()
         for at, kind in self._donated.items():
-            outputs[at] = Lease(kind, outputs[at])
+            outputs[at] = SPARES.lend(kind, outputs[at])
         return outputs[: self._results]
 
 

@@ -4,8 +4,10 @@ The allocator returns large blocks to the system, and touching their replacement
 third of a training step. XLA takes no allocator, but it does write into a buffer that is donated.
 """
 
+import collections
 import functools
 import threading
+import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -26,52 +28,62 @@ class Kind(NamedTuple):
     nbytes: int
 
 
+class Lease:
+    """A result. It lives as long as any tensor over it."""
+
+    __slots__ = ("unsafe_buffer_pointer", "__weakref__")
+
+    def __init__(self, array: Any) -> None:
+        self.unsafe_buffer_pointer = array.unsafe_buffer_pointer
+
+
 class _Spares:
+    """No Python code runs when a result dies, since Ctrl-C would be lost there."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._arrays: dict[Kind, list[Any]] = {}
+        self._clear()
+
+    def _clear(self) -> None:
+        # The latest results, dead or alive, oldest first.
+        self._lent: dict[weakref.ref[Lease], tuple[Kind, Any]] = {}
+        self._dead: dict[Kind, list[weakref.ref[Lease]]] = collections.defaultdict(list)
         self.nbytes = 0
 
     def take(self, kinds: Iterable[Kind]) -> list[Any]:
         with self._lock:
-            return [self._pop(k) if k in self._arrays else _stand_in(k) for k in kinds]
+            return list(map(self._take, kinds))
 
-    def keep(self, kind: Kind, array: Any) -> None:
-        # The garbage collector may call this in a thread that holds the lock.
-        if self._lock.locked():
-            return
+    def lend(self, kind: Kind, array: Any) -> Lease:
+        lease = Lease(array)
         with self._lock:
-            self._arrays[kind] = [*self._arrays.get(kind, ()), array]
+            self._lent[weakref.ref(lease, self._dead[kind].append)] = kind, array
             self.nbytes += kind.nbytes
             while self.nbytes > MAX_BYTES:
-                self._pop(next(iter(self._arrays)))
+                self._forget(next(iter(self._lent)))
+        return lease
 
     def clear(self) -> None:
+        # The garbage collector may call this in a thread that holds the lock.
         if not self._lock.locked():
             with self._lock:
-                self._arrays, self.nbytes = {}, 0
+                self._clear()
 
-    def _pop(self, kind: Kind) -> Any:
+    def _take(self, kind: Kind) -> Any:
+        dead = self._dead[kind]
+        while dead:
+            if (lease := dead.pop()) in self._lent:
+                return self._forget(lease)
+        return _stand_in(kind)
+
+    def _forget(self, lease: weakref.ref[Lease]) -> Any:
+        kind, array = self._lent[lease]
+        del self._lent[lease]
         self.nbytes -= kind.nbytes
-        return (self._arrays[kind] if self._arrays[kind][1:] else self._arrays.pop(kind)).pop()
+        return array
 
 
 SPARES = _Spares()
-
-
-class Lease:
-    """A result, which becomes a spare when the last tensor over it has gone."""
-
-    __slots__ = ("_kind", "_array")
-
-    def __init__(self, kind: Kind, array: Any) -> None:
-        self._kind, self._array = kind, array
-
-    def unsafe_buffer_pointer(self) -> int:
-        return int(self._array.unsafe_buffer_pointer())
-
-    def __del__(self, keep: Any = SPARES.keep) -> None:
-        keep(self._kind, self._array)
 
 
 @functools.cache
