@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from support import check, custom_op, significant_strides, stablehlo_ops
 from torch import nn
 
+import opaque_backend as ob
+
 
 def random_convolution(seed):
     pick = random.Random(seed).choice
@@ -48,6 +50,28 @@ def test_windows_that_do_not_overlap_are_a_product(layer):
     x = torch.randn(2, 3, 20, 19, requires_grad=True)
     lowered = stablehlo_ops(check(layer, x, tolerance=1e-4).text)
     assert lowered.count("dot_general") == 3 and "convolution" not in lowered
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Conv2d(3, 4, 1, 2),
+        nn.Conv2d(3, 4, 2, 2),
+        nn.Conv2d(3, 4, 3, 2, 1),
+        nn.Conv2d(3, 4, 4, 2, 1),
+        nn.ConvTranspose2d(3, 4, 2, 2),
+        nn.ConvTranspose2d(3, 4, 3, 2, 1, 1),
+    ],
+    ids=str,
+)
+def test_convolution_exports_for_any_image_size(layer):
+    sizes = dict.fromkeys([0, 2, 3], torch.export.Dim.AUTO)
+    program = ob.export(
+        layer.requires_grad_(False), (torch.randn(2, 3, 12, 14),), dynamic_shapes=(sizes,)
+    )
+    assert not program.islands
+    for x in (torch.randn(3, 3, 9, 16), torch.randn(2, 3, 10, 11)):
+        torch.testing.assert_close(program(x), layer(x))
 
 
 def test_separable_network_stays_in_xla_and_channels_last():

@@ -33,8 +33,17 @@ def trace(function: Function, symbols: Mapping[str, Any], *arguments: Any) -> li
     for instr in function.body[len(arguments) :]:
         if symbols:
             instr = Instr(*sized(instr, symbols))
-        values.append(_RULES[instr.op](instr, *core.permuted(values, instr.operands), *instr.attrs))
+        value = _RULES[instr.op](instr, *core.permuted(values, instr.operands), *instr.attrs)
+        values.append(_respelled(value, instr.shape) if symbols else value)
     return [values[output] for output in function.outputs]
+
+
+def _respelled(value: Any, shape: Any) -> Any:
+    """JAX takes `(n - 2) // 2 + 1` and `n // 2` for different sizes. This pads by nothing."""
+    if value.shape == shape:
+        return value
+    widths = [(0, ours - theirs, 0) for ours, theirs in zip(shape, value.shape, strict=True)]
+    return lax.pad(value, np.zeros((), value.dtype), widths)
 
 
 def _cumsum(instr: Instr, x: Any, dim: int) -> Any:

@@ -67,6 +67,8 @@ class _Convolution(Windows):
             for sizes in (self.kernel, self.stride, self.dilation, self.counts)
         )
         self._edges = [(low, high) for low, high, _ in self.widths.values()]
+        # The exact high edge can be symbolic, which a convolution's padding cannot.
+        self._forward_edges = self._edges if counts else [(low, low) for low, _ in self._edges]
         self._ones = (1,) * len(self.dims)
         self._is_product = is_product(kernel.shape, self._strides, self._dilation, groups)
         # What a stride skips, where it is longer than the window.
@@ -77,7 +79,7 @@ class _Convolution(Windows):
 
     def forward(self, large: Array) -> Array:
         if not self._is_product:
-            geometry = self._strides, self._edges, self._ones, self._dilation
+            geometry = self._strides, self._forward_edges, self._ones, self._dilation
             return self._native(large, self._weights, *geometry)
         rows = dot(self._windows(large), _as_matrix(self._weights), ([1], [1]), _UNBATCHED)
         return _channels_first(rows.reshape([large.shape[0], *self._counts, rows.shape[1]]))
