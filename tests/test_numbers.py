@@ -286,3 +286,13 @@ def test_a_maximum_of_huge_products_is_one_of_them(length, lowerer):
         return (scaled - scaled.amax(-1, keepdim=True)).exp(), (x * 0.7).logsumexp(-1)
 
     check(model, torch.randn(4, length, length) * 1e12, lowerer=lowerer)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_vectorised_functions(dtype, lowerer):
+    """Short inputs never reach the vector code."""
+    names = "atan", "tanh", "exp", "expm1", "log", "log1p", "sin", "cos", "tan", "rsqrt", "sigmoid"
+    functions = [getattr(torch, name) for name in names]
+    check(
+        lambda x: [f(x) for f in functions], torch.rand(20, 40, dtype=dtype) + 0.1, lowerer=lowerer
+    )

@@ -23,11 +23,9 @@ from opaque_backend.program.barriers import (
     stored,
 )
 
-KERNEL_OPTIONS = {
-    # jaxlib 0.10 would drop the barriers before it fuses.
-    "xla_disable_hlo_passes": "cse_barrier_expander",
-    "xla_cpu_prefer_vector_width": 512,
-}
+# jaxlib 0.10 would drop the barriers before it fuses. Do not add 512-bit vectors here: with them,
+# its arctangent is wrong.
+KERNEL_OPTIONS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
 
 # The widths at which the matrix kernel wastes little.
 _WHOLE_TILES = (*range(2, 9), 16, 32, 64, 128)
