@@ -1,5 +1,6 @@
 """Builds the bridge. Everything else is in pyproject.toml."""
 
+import glob
 import importlib.util
 from pathlib import Path
 
@@ -12,6 +13,7 @@ setup(
         Extension(
             "opaque_backend.runtime._bridge",
             ["opaque_backend/runtime/bridge.cc"],
+            depends=glob.glob("opaque_backend/runtime/*.h"),
             include_dirs=[str(jaxlib / "include")],
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             extra_compile_args=["-std=c++17", "-O2", "-g0"],

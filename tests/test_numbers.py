@@ -2,12 +2,15 @@
 
 import math
 
+import jax
 import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_same, check, compiled, custom_op, my_op, python, stablehlo_ops, watching
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+
+import opaque_backend as ob
 
 pytestmark = pytest.mark.semantics
 
@@ -278,14 +281,17 @@ def test_softmax_of_huge_scaled_scores(length):
     check(lambda x: ((x * 0.3).softmax(-1), (x * 0.7 + 1).log_softmax(-1).exp()), x)
 
 
-@pytest.mark.cpu_only
 @pytest.mark.parametrize("length", [8, 300])
 def test_a_maximum_of_huge_products_is_one_of_them(length, lowerer):
     def model(x):
         scaled = x * 0.3
-        return (scaled - scaled.amax(-1, keepdim=True)).exp(), (x * 0.7).logsumexp(-1)
+        shifted = scaled - scaled.amax(-1, keepdim=True)
+        return (shifted / 2).exp(), (x * 0.7).logsumexp(-1)
 
-    check(model, torch.randn(4, length, length) * 1e12, lowerer=lowerer)
+    x = torch.randn(4, length, length) * 1e12
+    check(model, x, lowerer=lowerer)
+    weights, function = ob.export(model, (x,), lowerer=lowerer).as_jax()
+    assert_same(list(map(torch.from_dlpack, jax.jit(function)(weights, x.numpy()))), list(model(x)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -247,3 +247,18 @@ def test_islands_and_the_caller_get_the_threads_that_are_parked_for_xla(fails):
         run(torch.eye(400))
     assert threading_for(programs[0].plan).parks_torch
     assert [*seen, TORCH_LIBRARY.omp_in_parallel()] == [0] * (3 - fails)
+
+
+@pytest.mark.slow
+@pytest.mark.cpu_only
+def test_xlas_thread_pool_follows_torchs():
+    printed = python(
+        """
+        import glob, torch
+        torch.set_num_threads(1)
+        run = torch.compile(torch.mm, backend="opaque_stablehlo", options={"lowerer": "jax"})
+        run(*torch.ones(2, 300, 300))
+        print(sum("XLAEigen" in open(name).read() for name in glob.glob("/proc/self/task/*/comm")))
+        """
+    )
+    assert int(printed) == 1

@@ -1,12 +1,15 @@
 """Builds a function of core ops, sharing repeats and keeping data in the order it arrived."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
 from opaque_backend.graph.core import ELEMENTWISE, SPEC, Function, Instr, inverse, permuted
 from opaque_backend.graph.ir import Label, TensorType
+
+# A function, and the label of each of its instructions.
+Labelled = tuple[Function, tuple[Label, ...]]
 
 
 class Builder:
@@ -44,8 +47,8 @@ class Builder:
             positions.append(self.add(instr._replace(operands=permuted(positions, instr.operands))))
         return [positions[output] for output in function.outputs]
 
-    def finish(self, outputs: Sequence[int]) -> tuple[Function, tuple[Label, ...]]:
-        """The function that computes `outputs`, and the label of each of its instructions."""
+    def finish(self, outputs: Sequence[int]) -> Labelled:
+        """The function that computes `outputs`."""
         live = set(outputs)
         for position in reversed(range(len(self.body))):
             if position in live:
@@ -148,6 +151,22 @@ class Builder:
                 attrs = (tuple(contracting), tuple(batch), precision)
                 return self.add(instr._replace(operands=tuple(operands), attrs=attrs))
         return None
+
+
+def rewritten(
+    code: Labelled, chosen: Collection[int], replace: Callable[[Builder, int, list[int]], int]
+) -> Labelled:
+    """`replace` gets each chosen position, and the new positions of the instructions before it."""
+    if not chosen:
+        return code
+    (function, labels), builder, moved = code, Builder(), list[int]()
+    for at, instr in enumerate(function.body):
+        builder.label = labels[at]
+        if at in chosen:
+            moved.append(replace(builder, at, moved))
+        else:
+            moved.append(builder.add(instr._replace(operands=permuted(moved, instr.operands))))
+    return builder.finish(permuted(moved, function.outputs))
 
 
 def _shared_permutation(sources: Sequence[Instr]) -> tuple[int, ...] | None:

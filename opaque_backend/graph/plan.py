@@ -121,6 +121,10 @@ class Plan:
         return [check for region in self.regions for check in region.checks]
 
     @property
+    def has_token(self) -> bool:
+        return bool(self.islands or self.checks)
+
+    @property
     def self_contained(self) -> bool:
         in_xla = set(leaves(self.outputs, Value)) <= set(self.block.outputs)
         return in_xla and all(island.self_contained for island in self.islands)

@@ -2,6 +2,7 @@
 
 from opaque_backend.graph.builder import Builder
 from opaque_backend.graph.core import Instr, inverse, permuted
+from opaque_backend.graph.exponents import with_exact_exponents
 from opaque_backend.graph.ir import Call, Value
 from opaque_backend.graph.normalise import Decomposition
 from opaque_backend.graph.plan import Check, Region, held_order
@@ -47,9 +48,8 @@ class OpenRegion:
             builder.transpose(self._positions[value], held_order(value.tensor, self._portable))
             for value in region.results
         ]
-        region.function, region.labels = with_merged_sums(
-            *builder.finish([*outputs, *self._checks])
-        )
+        code = builder.finish([*outputs, *self._checks])
+        region.function, region.labels = with_exact_exponents(with_merged_sums(code))
 
     def _position(self, value: Value) -> int:
         if value not in self._positions:

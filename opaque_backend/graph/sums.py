@@ -4,22 +4,20 @@ Products become one longer product, and slices padded with zeros become one conc
 """
 
 import collections
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from opaque_backend.graph.builder import Builder
-from opaque_backend.graph.core import Function, Instr, permuted
-from opaque_backend.graph.ir import Label
+from opaque_backend.graph.builder import Builder, Labelled, rewritten
+from opaque_backend.graph.core import Instr, permuted
 
 _MIN_TERMS = 3
 
 
-def with_merged_sums(
-    function: Function, labels: Sequence[Label]
-) -> tuple[Function, tuple[Label, ...]]:
-    body = function.body
-    reads = collections.Counter([*function.outputs, *(at for i in body for at in i.operands)])
+def with_merged_sums(code: Labelled) -> Labelled:
+    body, outputs = code[0]
+    reads = collections.Counter([*outputs, *(at for instr in body for at in instr.operands)])
     addends = {at for instr in body if instr.op == "add" for at in instr.operands if reads[at] == 1}
     groups: dict[int, dict[Any, list[int]]] = {}
     for root, instr in enumerate(body):
@@ -29,24 +27,16 @@ def with_merged_sums(
                 kinds[_kind(body, body[term]) if term in addends else None].append(term)
             if any(kind and len(terms) >= _MIN_TERMS for kind, terms in kinds.items()):
                 groups[root] = kinds
-    if not groups:
-        return function, tuple(labels)
-    builder, moved = Builder(), list[int]()
-    for at, instr in enumerate(body):
-        builder.label = labels[at]
-        if at not in groups:
-            moved.append(builder.add(instr._replace(operands=permuted(moved, instr.operands))))
-            continue
+
+    def total(builder: Builder, at: int, moved: list[int]) -> int:
         merged: list[int] = []
         for kind, terms in groups[at].items():
             parts = [body[t]._replace(operands=permuted(moved, body[t].operands)) for t in terms]
             merge = _MERGES[kind[0]] if kind and len(terms) >= _MIN_TERMS else None
             merged += merge(builder, parts, kind[1]) if merge else permuted(moved, terms)
-        total, *others = merged
-        for other in others:
-            total = builder.add(instr._replace(operands=(total, other)))
-        moved.append(total)
-    return builder.finish(permuted(moved, function.outputs))
+        return functools.reduce(lambda *two: builder.add(body[at]._replace(operands=two)), merged)
+
+    return rewritten(code, groups, total)
 
 
 def _terms(body: Sequence[Instr], root: int, addends: set[int]) -> Iterator[int]:

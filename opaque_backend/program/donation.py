@@ -1,22 +1,22 @@
 """Makes a module write its large results and temporaries into buffers that it is given."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 import torch
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import stablehlo
 
 from opaque_backend.graph.ir import TensorType
 from opaque_backend.graph.plan import Plan
 from opaque_backend.lowering.artifacts import main_function, retype
-from opaque_backend.lowering.dtypes import JAX_DTYPES
+from opaque_backend.program.custom_calls import custom_call
 from opaque_backend.runtime.spares import MAX_BYTES
 
 SCRATCH_TARGET = "opaque_backend.scratch"
-_FFI_API_VERSION = 4
 _MIN_RESULT_BYTES = 1 << 17
 # XLA's temporaries share one allocation, and malloc reuses that while it is under 32 MiB.
 _MIN_SCRATCH_BYTES = 1 << 22
@@ -24,15 +24,15 @@ _SCRATCH_BUFFERS = 4
 _ALWAYS_STORED = ("dot", "convolution", "concatenate", "gather")
 
 
-def donated_types(plan: Plan, results: int) -> dict[int, TensorType]:
-    """By position among the module's `results`. Scratch buffers are further results."""
+def donated_types(plan: Plan) -> dict[int, TensorType]:
+    """By position among the module's results. Scratch buffers are further results."""
     types = {
         at: TensorType.dense(plan.held_shape(value), value.tensor.dtype)
         for at, value in enumerate(plan.block.outputs)
     }
     largest = _largest_temporary(plan)
     if largest >= _MIN_SCRATCH_BYTES:
-        scratch = TensorType.dense([largest], torch.uint8)
+        scratch, results = TensorType.dense([largest], torch.uint8), len(types) + plan.has_token
         types |= dict.fromkeys(range(results, results + _SCRATCH_BUFFERS), scratch)
     # A forward and a backward program must both fit.
     room, donated = MAX_BYTES // 2, {}
@@ -51,6 +51,19 @@ def _largest_temporary(plan: Plan) -> int:
     return max(sizes)
 
 
+def with_scratch(main: Callable[..., list[Any]], donated: dict[int, TensorType]) -> Any:
+    """A last call makes the buffers without writing. Until then, XLA may use their memory."""
+
+    def longer(*arrays: Any) -> list[Any]:
+        outputs = main(*arrays)
+        sizes = [type.nbytes for at, type in donated.items() if at >= len(outputs)]
+        if scratch := [jax.ShapeDtypeStruct((size,), np.uint8) for size in sizes]:
+            outputs += custom_call(SCRATCH_TARGET, {"opaque_island": -1}, scratch, *outputs)
+        return outputs
+
+    return longer
+
+
 def accept_donations(module: Any, donated: dict[int, TensorType]) -> None:
     """Adds a last parameter for each."""
     if not donated:
@@ -58,30 +71,9 @@ def accept_donations(module: Any, donated: dict[int, TensorType]) -> None:
     with module.context, ir.Location.unknown() as nowhere:
         main = main_function(module)
         block = main.entry_block
-        *_, ending = block.operations
-        types = {
-            at: ir.RankedTensorType.get(type.shape, mlir.dtype_to_ir_type(JAX_DTYPES[type.dtype]))
-            for at, type in donated.items()
-        }
-        if scratch := [type for at, type in types.items() if at >= len(ending.operands)]:
-            _return_also(ending, scratch)
         attributes: list[Any] = [{}] * len(block.arguments)
-        for at, type in types.items():
-            block.add_argument(type, nowhere)
+        for at in donated:
+            block.add_argument(main.type.results[at], nowhere)
             attributes.append({"tf.aliasing_output": mlir.ir_attribute(np.int32(at))})
         retype(main)
         main.arg_attrs = ir.ArrayAttr.get(list(map(ir.DictAttr.get, attributes)))
-
-
-def _return_also(ending: Any, scratch: list[Any]) -> None:
-    """A last call makes them without writing. Until then, XLA is free to use their memory."""
-    with ir.InsertionPoint(ending):
-        last = stablehlo.CustomCallOp(
-            scratch,
-            list(ending.operands),
-            SCRATCH_TARGET,
-            api_version=mlir.ir_attribute(np.int32(_FFI_API_VERSION)),
-            backend_config=ir.DictAttr.get({"opaque_island": mlir.ir_attribute(np.int64(-1))}),
-        )
-        ir.Operation.create(ending.name, operands=[*ending.operands, *last.results])
-    ending.erase()

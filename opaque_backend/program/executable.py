@@ -56,7 +56,7 @@ class Executable(abc.ABC):
         self._host = HostCode(plan)
         self._checks = plan.checks
         self._has_islands = bool(plan.islands)
-        self._has_token = self._has_islands or bool(self._checks)
+        self._has_token = plan.has_token
         slots = {value: slot for slot, value in enumerate([*plan.inputs, *plan.constants])}
         self._fed_slots = [slots.get(value, -1) for value in plan.block.inputs]
 

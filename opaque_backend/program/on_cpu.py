@@ -19,7 +19,12 @@ from opaque_backend.program import cache
 from opaque_backend.program.cpu_kernels import KERNEL_OPTIONS, suit_cpu_kernels
 from opaque_backend.program.custom_calls import attributes, custom_call, target_name
 from opaque_backend.program.describe import describe, describe_calls
-from opaque_backend.program.donation import SCRATCH_TARGET, accept_donations, donated_types
+from opaque_backend.program.donation import (
+    SCRATCH_TARGET,
+    accept_donations,
+    donated_types,
+    with_scratch,
+)
 from opaque_backend.program.dumps import dump
 from opaque_backend.program.executable import XLA_OPTIONS, Executable
 from opaque_backend.program.progress import stage
@@ -39,7 +44,7 @@ class CpuExecutable(Executable):
         self._runner = None
         if plan.block.outputs or self._has_token:
             threading = threading_for(plan)
-            donated = donated_types(plan, len(plan.block.outputs) + self._has_token)
+            donated = donated_types(plan)
             loaded, serialised = self._load(options, threading.xla_threads, donated)
             self._runner = Runner(plan, loaded, serialised, threading, donated, self._host.islands)
 
@@ -51,10 +56,9 @@ class CpuExecutable(Executable):
         timed._runner = self._runner and self._runner.with_spans(timed._host.islands, span)
         return timed
 
-    def _module(self) -> Any:
-        return _lowered(
-            self._main(_call_through_bridge), self._fed_specs() + [TOKEN] * self._has_islands
-        )
+    def _module(self, donated: dict[int, TensorType] | None = None) -> Any:
+        main = with_scratch(self._main(_call_through_bridge), donated or {})
+        return _lowered(main, self._fed_specs() + [TOKEN] * self._has_islands)
 
     def _user_lowering_texts(self) -> list[str]:
         """What the bodies trace to, since their source says nothing of what they close over."""
@@ -97,7 +101,7 @@ class CpuExecutable(Executable):
         else:
             log.info("Compiling program %s through %s", key[:12], self.lowerer)
             stage(f"lowering through {self.lowerer}")
-            module = self._module()
+            module = self._module(donated)
             suit_cpu_kernels(module)
             accept_donations(module, donated)
             stage("optimising in XLA")

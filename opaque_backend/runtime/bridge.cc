@@ -9,7 +9,6 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <dlfcn.h>
-#include <sched.h>
 
 #include <algorithm>
 #include <atomic>
@@ -23,6 +22,8 @@
 #include <thread>
 #include <vector>
 
+#include "dlpack_capsules.h"
+#include "parking.h"
 #include "xla/ffi/api/c_api.h"
 
 namespace {
@@ -64,63 +65,6 @@ class Event {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::atomic<bool> set_{false};
-};
-
-struct OpenMP {
-  void (*start)(void (*)(void*), void*, unsigned);
-  void (*end)();
-  int (*team_size)();
-} openmp;
-
-// Holds the calling thread's OpenMP team asleep, in a parallel region that does nothing else.
-// Torch's ops would run on one thread meanwhile. thread_pools.py has the reason.
-class Parking {
- public:
-  void Begin(int threads) {
-    if (threads < 2 || !openmp.start) return;
-    parked_ = true, awake_ = 1;
-    openmp.start(Wait, this, threads);
-  }
-  void End() {
-    if (!parked_) return;
-    callers_core_ = Core();
-    mutex_.lock(), parked_ = false, mutex_.unlock();
-    released_.notify_all();
-    while (awake_ < openmp.team_size()) std::this_thread::yield();
-    openmp.end();
-  }
-
- private:
-  static void Wait(void* parking) {
-    auto& self = *static_cast<Parking*>(parking);
-    auto until = std::chrono::steady_clock::now() + 20us;
-    while (self.parked_ && std::chrono::steady_clock::now() < until) {
-    }
-    std::unique_lock lock(self.mutex_);
-    self.released_.wait(lock, [&] { return !self.parked_; });
-    lock.unlock();
-    // While XLA's threads still spin, this one can wake on the caller's core, and block it.
-    if (Core() == self.callers_core_) Leave(self.callers_core_);
-    ++self.awake_;
-  }
-#ifdef __linux__
-  static int Core() { return sched_getcpu(); }
-  static void Leave(int core) {
-    cpu_set_t allowed, others;
-    if (sched_getaffinity(0, sizeof allowed, &allowed)) return;
-    others = allowed;
-    CPU_CLR(core, &others);
-    if (!sched_setaffinity(0, sizeof others, &others)) sched_setaffinity(0, sizeof allowed, &allowed);
-  }
-#else
-  static int Core() { return 0; }
-  static void Leave(int) {}
-#endif
-  std::mutex mutex_;
-  std::condition_variable released_;
-  std::atomic<bool> parked_{false};
-  std::atomic<int> awake_;
-  int callers_core_;
 };
 
 struct Request {
@@ -480,57 +424,6 @@ PyObject* NewTable(PyObject*, PyObject* entries) {
   }
   return PyCapsule_New(new Table(std::move(table)), "table", [](PyObject* capsule) {
     delete static_cast<Table*>(PyCapsule_GetPointer(capsule, "table"));
-  });
-}
-
-// DLPack's DLManagedTensor, followed by its sizes and strides.
-struct Managed {
-  void* data;
-  int32_t device_type, device_id, rank;
-  uint8_t code, bits;
-  uint16_t lanes;
-  int64_t *sizes, *strides;
-  uint64_t byte_offset;
-  PyObject* owner;
-  void (*deleter)(Managed*);
-  std::vector<int64_t> words;
-};
-
-void Release(Managed* tensor) {
-  if (tensor->owner && Py_IsInitialized()) {
-    PyGILState_STATE gil = PyGILState_Ensure();
-    Py_DECREF(tensor->owner);
-    PyGILState_Release(gil);
-  }
-  delete tensor;
-}
-
-PyObject* Capsule(PyObject*, PyObject* args) {
-  Py_ssize_t address, bytes;
-  const char* layout;
-  PyObject* owner = nullptr;
-  if (!PyArg_ParseTuple(args, "ny#|O", &address, &layout, &bytes, &owner)) return nullptr;
-  std::vector<int64_t> words(bytes / 8);
-  std::memcpy(words.data(), layout, bytes);
-  const int32_t rank = words.size() / 2 - 1;
-  int64_t* sizes = words.data() + 2;
-  auto* tensor = new Managed{reinterpret_cast<void*>(address),
-                             1,
-                             0,
-                             rank,
-                             uint8_t(words[0]),
-                             uint8_t(words[1]),
-                             1,
-                             sizes,
-                             sizes + rank,
-                             0,
-                             Py_XNewRef(owner),
-                             Release,
-                             std::move(words)};
-  return PyCapsule_New(tensor, "dltensor", [](PyObject* capsule) {
-    if (PyCapsule_IsValid(capsule, "dltensor")) {
-      Release(static_cast<Managed*>(PyCapsule_GetPointer(capsule, "dltensor")));
-    }
   });
 }
 

@@ -43,16 +43,14 @@ def _token(call: int, device: Any) -> tuple[Any, torch.Tensor]:
 class _Loaded:
     """The program on one client."""
 
-    def __init__(
-        self, plan: Plan, loaded: Any, has_token: bool, donated: dict[int, TensorType]
-    ) -> None:
+    def __init__(self, plan: Plan, loaded: Any, donated: dict[int, TensorType]) -> None:
         self._loaded = loaded
         fed, (self.device,) = plan.block.inputs, loaded.local_devices()
         self.arrays = Feeder(
             [v.tensor for v in fed], list(map(plan.order, fed)), self.device
         ).arrays
         types = [(plan.held_shape(v), JAX_DTYPES[v.tensor.dtype]) for v in plan.block.outputs]
-        types += [((), JAX_DTYPES[torch.int32])] * has_token
+        types += [((), JAX_DTYPES[torch.int32])] * plan.has_token
         self._results = len(types)
         types += [(t.shape, JAX_DTYPES[t.dtype]) for at, t in donated.items() if at >= len(types)]
         here = jax.sharding.make_single_device_sharding(self.device)
@@ -96,8 +94,7 @@ class Runner:
             for step in plan.block.walk()
             if not isinstance(step, Region)
         )
-        has_token = bool(islands or plan.checks)
-        self._wrap = functools.partial(_Loaded, plan, has_token=has_token, donated=donated)
+        self._wrap = functools.partial(_Loaded, plan, donated=donated)
         self._copies = {0: self._wrap(loaded)}
 
     def with_spans(self, islands: list[Callable[..., None]], span: Span) -> "Runner":

@@ -14,14 +14,9 @@ def _axes(x: Array, dim: int) -> list[int]:
     return [x.axis(dim)] if x.ndim else []
 
 
-def below(x: Array, peak: Array) -> Array:
-    """`x - peak`. Fused with a product that makes `x`, that would miss 0 by a rounding error."""
-    return where(x.eq(peak), peak - peak, x - peak)
-
-
 def _shifted(x: Array, dim: int) -> Array:
     # A NaN that the maximum drops still reaches the sum.
-    return below(x, x.reduce("max", _axes(x, dim), keepdim=True))
+    return x - x.reduce("max", _axes(x, dim), keepdim=True)
 
 
 @rule(aten._softmax.default)
@@ -42,7 +37,7 @@ def masked_weights(scores: Array, dim: int) -> tuple[Array, Array, Array]:
     """A softmax's weights, their sum and the shift. A row that is all masked weighs nothing."""
     peak = scores.reduce("max", _axes(scores, dim), keepdim=True)
     peak = where(peak.eq(-math.inf), 0, peak)
-    weights = unary("exp", below(scores, peak))
+    weights = unary("exp", scores - peak)
     total = weights.reduce("add", _axes(scores, dim), keepdim=True)
     return weights, where(total.eq(0), 1, total), peak
 

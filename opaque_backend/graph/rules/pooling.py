@@ -78,7 +78,12 @@ def average_pool(axes: int, x: Array, *arguments: Any) -> Array:
 
 def average_pool_backward(axes: int, grad: Array, x: Array, *arguments: Any) -> Array:
     windows, count = _averaging(axes, x, *arguments)
-    return windows.overlaid([grad.widened() / count] * windows.size).to(x.dtype)
+    total = grad.widened() / count
+    for dim in windows.dims:
+        last, gap = windows.kernel[dim] - 1, windows.stride[dim] - 1
+        shifted = (total.pad({dim: (at, last - at, gap)}, 0) for at in range(last + 1))
+        total = functools.reduce(Array.__add__, shifted)
+    return windows.unpadded(total).to(x.dtype)
 
 
 for _axes in (2, 3):

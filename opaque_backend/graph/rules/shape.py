@@ -139,6 +139,11 @@ def repeat(x: Array, repeats: Sequence[Any]) -> Array:
     return spread.reshape([times * size for times, size in zip(repeats, shape, strict=True)])
 
 
+def _among_zeros(part: Array, dim: int, size: Any, first: Any, step: int) -> Array:
+    last = first + (part.shape[dim] - 1) * step
+    return part.pad({dim: (first, size - last - 1, step - 1)}, 0)
+
+
 @rule(aten.slice_scatter)
 def slice_scatter(
     x: Array, source: Array, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
@@ -150,12 +155,11 @@ def slice_scatter(
     source = source.to(x.dtype).expand(x.resized(dim, count))
     if statically_known_true(count == size):
         return source
-    last = first + (count - 1) * step
     index = iota(x.shape, dim)
-    inside = (index >= first) & (index <= last)
+    inside = (index >= first) & (index <= first + (count - 1) * step)
     if step > 1:
         inside &= (index - first).eq((index - first) / step * step)
-    return where(inside, source.pad({dim: (first, size - last - 1, step - 1)}, 0), x)
+    return where(inside, _among_zeros(source, dim, size, first, step), x)
 
 
 @rule(aten.select_scatter)
@@ -172,8 +176,7 @@ def slice_backward(
     first, count = _span(shape[dim], start, end, step)
     if not statically_known_true(count > 0):
         return slice_scatter(full(shape, 0, grad.dtype), grad, dim, start, end, step)
-    last = first + (count - 1) * step
-    return grad.pad({grad.axis(dim): (first, shape[dim] - last - 1, step - 1)}, 0)
+    return _among_zeros(grad, grad.axis(dim), shape[dim], first, step)
 
 
 @rule(aten.select_backward.default)

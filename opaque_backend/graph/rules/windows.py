@@ -1,9 +1,8 @@
 """Sliding windows, as one strided slice for each place in the window."""
 
-import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from opaque_backend.graph.array import Array, Unlowerable
@@ -43,31 +42,16 @@ class Windows:
             count = self.counts[dim] = counts[dim - len(shape)] if counts else count
             self.widths[dim] = (low, (count - 1) * step + reach - size - low, 0)
 
-    def _offsets(self) -> Iterator[dict[int, int]]:
+    def taps(self, x: Array, outside: Any) -> list[Array]:
         if self.size > MAX_TAPS:
             raise Unlowerable(f"its window has over {MAX_TAPS} elements")
-        for place in itertools.product(*map(range, self.kernel.values())):
-            yield {dim: at * self.dilation[dim] for dim, at in zip(self.dims, place, strict=True)}
-
-    def taps(self, x: Array, outside: Any) -> list[Array]:
         padded, taps = x.pad(self.widths, outside), []
-        for offsets in self._offsets():
+        for place in itertools.product(*map(range, self.kernel.values())):
             tap = padded
-            for dim, offset in offsets.items():
-                tap = tap.slice(dim, offset, self.counts[dim], self.stride[dim])
+            for dim, at in zip(self.dims, place, strict=True):
+                tap = tap.slice(dim, at * self.dilation[dim], self.counts[dim], self.stride[dim])
             taps.append(tap)
         return taps
-
-    def overlaid(self, taps: Sequence[Array]) -> Array:
-        """The sum of the taps, each put back where `taps` took it from."""
-        placed = []
-        for tap, offsets in zip(taps, self._offsets(), strict=True):
-            widths = {
-                dim: (at, (self.kernel[dim] - 1) * self.dilation[dim] - at, self.stride[dim] - 1)
-                for dim, at in offsets.items()
-            }
-            placed.append(tap.pad(widths, 0))
-        return self.unpadded(functools.reduce(Array.__add__, placed))
 
     def unpadded(self, x: Array) -> Array:
         return x.pad({dim: (-low, -high, 0) for dim, (low, high, _) in self.widths.items()}, 0)

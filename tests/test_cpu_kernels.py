@@ -1,0 +1,59 @@
+"""The forms that XLA's CPU kernels are given."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import (
+    check,
+)
+from torch import nn
+
+from opaque_backend.program import cpu_kernels
+
+
+def optimised(function, *args, folder, **options):
+    check(function, *args, dump_dir=folder, cache_dir=None, **options)
+    return "".join(path.read_text() for path in folder.rglob("*optimised.hlo"))
+
+
+def test_large_weight_is_not_the_operand_that_is_repacked(lowerer, tmp_path):
+    x, weight = torch.randn(4, 96), torch.randn(200, 96)
+    assert "f32[200,4]" in optimised(
+        F.linear, x, weight, folder=tmp_path, lowerer=lowerer, tolerance=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Conv1d(4, 4, 4, padding=3, groups=4),
+        nn.Conv2d(4, 4, (3, 2), (2, 3), (1, 0), (1, 2), groups=4),
+        nn.ConvTranspose2d(4, 4, 3, 2, 2, 1, groups=4),
+        nn.Conv2d(4, 4, 7, padding=3, groups=4),
+    ],
+    ids=str,
+)
+def test_depthwise_convolution_runs_as_shifted_products(layer, lowerer, tmp_path):
+    x = torch.randn(2, 4, 9, 11)[:, :, 0] if len(layer.stride) == 1 else torch.randn(2, 4, 9, 11)
+    text = optimised(
+        layer.requires_grad_(False), x, folder=tmp_path, lowerer=lowerer, tolerance=1e-4
+    )
+    assert "multiply(" in text and " convolution(" not in text
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_bfloat16_operands_are_not_widened_where_the_cpu_has_them(
+    transposed, lowerer, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(cpu_kernels, "multiplies_bfloat16", lambda: True)
+    x, w = torch.randn(2, 128, 128, dtype=torch.bfloat16) / 16
+    text = optimised(
+        lambda x, w: (x.t() if transposed else x) @ w, x, w, folder=tmp_path, lowerer=lowerer
+    )
+    assert "bf16[128,128]) -> f32[128,128]" in text
+
+
+def test_one_row_of_bfloat16_does_not_widen_the_weight(monkeypatch, tmp_path):
+    monkeypatch.setattr(cpu_kernels, "multiplies_bfloat16", lambda: True)
+    x, w = (torch.randn(rows, 256, dtype=torch.bfloat16) / 16 for rows in (1, 600))
+    assert "f32[600,256]" not in optimised(F.linear, x, w, folder=tmp_path)

@@ -1,0 +1,53 @@
+"""The memory that programs reuse and save."""
+
+import concurrent.futures
+import gc
+
+import torch
+from support import (
+    assert_same,
+    check,
+    compiled,
+    my_op,
+)
+
+from opaque_backend.program import donation
+from opaque_backend.runtime import spares
+
+
+def test_dead_results_are_reused_and_live_ones_never():
+    run, inputs = compiled(lambda x: (x.sin(), x.cos())), torch.randn(6, 100_000)
+    kept = [run(x)[0][5:] for x in inputs[:3]]
+    addresses = [{result.data_ptr() for result in run(x)} for x in inputs]
+    assert all(found == addresses[0] for found in addresses) and spares.SPARES.nbytes
+    assert_same(kept, [x.sin()[5:] for x in inputs[:3]])
+
+
+def test_spare_memory_is_bounded_and_goes_with_the_program(monkeypatch):
+    run, x = compiled(lambda x: x.sin()), torch.randn(100_000)
+    run(x)
+    monkeypatch.setattr(spares, "MAX_BYTES", 3 * x.nbytes)
+    assert_same([run(x) for _ in range(20)], [x.sin()] * 20)
+    del run
+    assert spares.SPARES.nbytes == 3 * x.nbytes
+    torch.compiler.reset()
+    gc.collect()
+    assert spares.SPARES.nbytes == 0
+
+
+def test_large_temporaries_use_spare_memory_from_many_threads():
+    def model(x):
+        return my_op((x @ x.t()).softmax(0) @ x).sum(0)
+
+    run, inputs = compiled(model), torch.randn(12, 1100, 8)
+    (program,) = check(model, inputs[0], islands=[my_op], tolerance=1e-3)
+    assert len(donation.donated_types(program.plan)) == 4
+    run(inputs[0])
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        assert_same(list(pool.map(run, inputs)), list(map(model, inputs)), rtol=1e-3, atol=1e-3)
+
+
+def test_training_recomputes_rather_than_saves():
+    x = torch.randn(100, requires_grad=True)
+    forward, _ = check(lambda x: x.sin().cos().sin().cos().sum(), x)
+    assert len(forward.plan.block.outputs) == 1
