@@ -5,8 +5,10 @@ import torch
 import torch.nn.functional as F
 from support import (
     check,
+    stablehlo_ops,
 )
 from torch import nn
+from torch._higher_order_ops import while_loop
 
 from opaque_backend.program import cpu_kernels
 
@@ -57,3 +59,28 @@ def test_one_row_of_bfloat16_does_not_widen_the_weight(monkeypatch, tmp_path):
     monkeypatch.setattr(cpu_kernels, "multiplies_bfloat16", lambda: True)
     x, w = (torch.randn(rows, 256, dtype=torch.bfloat16) / 16 for rows in (1, 600))
     assert "f32[600,256]" not in optimised(F.linear, x, w, folder=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (nn.Conv3d(16, 32, 3, 2, 1), (2, 16, 9, 12, 12)),
+        (nn.Conv2d(3, 12, 3, padding=2, dilation=2), (2, 3, 20, 21)),
+        (nn.Conv2d(32, 32, 3, padding=1, groups=2), (2, 32, 9, 11)),
+    ],
+    ids=str,
+)
+def test_convolutions_that_xla_runs_slowly_become_products(layer, shape, lowerer, tmp_path):
+    options = {"lowerer": lowerer, "require_full_compilation": True, "tolerance": 2e-4}
+    text = optimised(layer, torch.randn(shape, requires_grad=True), folder=tmp_path, **options)
+    assert " gather(" in text and " convolution(" not in text
+
+
+def test_small_loop_may_hold_a_barrier(lowerer):
+    def turn(count, x):
+        return count + 1, (x * 2).softmax(0)
+
+    def model(x):
+        return while_loop(lambda count, x: count < 5, turn, (torch.tensor(0), x))
+
+    assert "while" in stablehlo_ops(check(model, torch.randn(4), lowerer=lowerer).text)

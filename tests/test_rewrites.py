@@ -9,6 +9,7 @@ from support import check, custom_op, significant_strides, stablehlo_ops
 from torch import nn
 
 import opaque_backend as ob
+from opaque_backend.program import cpu_convolutions
 
 
 def random_convolution(seed):
@@ -30,8 +31,12 @@ def random_convolution(seed):
     return function, settings, shapes
 
 
+@pytest.mark.parametrize("gathered", [False, True])
 @pytest.mark.parametrize("batch", range(4))
-def test_convolutions_of_every_geometry(batch, lowerer):
+def test_convolutions_of_every_geometry(batch, gathered, lowerer, monkeypatch):
+    if gathered:
+        for name, limit in {"_MIN_PRODUCTS": 1, "_WINDOW_BYTES": 2000, "_MIN_ROWS": 1}.items():
+            monkeypatch.setattr(cpu_convolutions, name, limit)
     cases = [random_convolution(12 * batch + seed) for seed in range(12)]
     operands = [[torch.randn(s, requires_grad=True) for s in shapes] for *_, shapes in cases]
     layers = [(function, settings) for function, settings, _ in cases]
@@ -40,7 +45,8 @@ def test_convolutions_of_every_geometry(batch, lowerer):
         pairs = zip(layers, operands, strict=True)
         return [f(*args, **settings).contiguous() for (f, settings), args in pairs]
 
-    check(model, operands, tolerance=2e-4, lowerer=lowerer, require_full_compilation=True)
+    options = {"lowerer": lowerer, "require_full_compilation": True, "cache_dir": None}
+    check(model, operands, tolerance=2e-4, **options)
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ _INDIFFERENT = {*TRAINING_NORMS} | {
 
 def _is_image(value: Value) -> bool:
     type = value.type
-    return type is not None and type.plain and type.static and len(type.shape) in FORMATS
+    return type is not None and type.plain and type.static and 3 <= len(type.shape) <= 5
 
 
 def is_convolution(call: Call) -> bool:
@@ -50,7 +50,7 @@ def is_channels_last(value: Value) -> bool:
 
 def copy_into(result: Value, source: Value, origin: Call | None = None) -> Call:
     rank = len(result.tensor.shape)
-    layout = FORMATS[rank] if is_channels_last(result) else torch.contiguous_format
+    layout = (is_channels_last(result) and FORMATS.get(rank)) or torch.contiguous_format
     label = (origin.source, origin.module) if origin else ("", "")
     kwargs = {"memory_format": layout}
     return Call("aten::clone", aten.clone.default, (source,), kwargs, result, *label)
@@ -93,6 +93,10 @@ def channels_last(graph: Graph, kept: Collection[str]) -> tuple[Graph, dict[Valu
             twins[call.result] = part
             continue
         elif _is_indifferent(call, kept) and any(value in twins for value in call.operands):
+            if _resizes(call) and not is_channels_last(sliced := twins[call.args[0]]):
+                # ATen's kernel would take an image with gaps for a channels-first one.
+                twins[call.args[0]] = Value(twin_type(sliced.tensor))
+                calls.append(copy_into(twins[call.args[0]], sliced, call))
             images = list(filter(_is_image, call.results))
         else:
             calls.append(call)
@@ -114,8 +118,11 @@ def _slices(call: Call, kept: Collection[str]) -> bool:
     return bool(call.named_args()["step"] == 1)
 
 
+def _resizes(call: Call) -> bool:
+    return call.name.startswith("aten::upsample_")
+
+
 def _is_indifferent(call: Call, kept: Collection[str]) -> bool:
     if not (call.is_aten and call.is_op) or call.name in kept or call.is_random or call.mutates:
         return False
-    resizes = call.name.startswith("aten::upsample_")
-    return resizes or call.name in _INDIFFERENT or torch.Tag.pointwise in call.target.tags
+    return _resizes(call) or call.name in _INDIFFERENT or torch.Tag.pointwise in call.target.tags

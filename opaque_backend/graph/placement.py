@@ -180,9 +180,8 @@ def _suits_xla(convolution: Call) -> bool:
     kernel, groups = given["weight"].tensor.shape, given["groups"]
     if kernel[:2] == (groups, 1) and groups > 1:
         return math.prod(kernel[2:]) <= (MAX_TAPS if forward else _MAX_GRADIENT_TAPS)
-    if forward and (
-        len(kernel) == 3 or math.prod(convolution.result.tensor.shape[2:]) <= _FEW_PIXELS
-    ):
+    small = convolution.result if forward else given["grad_output"]
+    if len(kernel) == 3 or math.prod(small.tensor.shape[2:]) <= _FEW_PIXELS:
         return True
     return is_product(kernel, given["stride"], given["dilation"], groups)
 

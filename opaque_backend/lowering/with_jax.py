@@ -72,12 +72,14 @@ def _argsort(instr: Instr, keys: Any, dim: int) -> Any:
     return lax.sort((keys, positions), dim, is_stable=True, num_keys=1)[1]
 
 
+def channels_last_numbers(rank: int) -> Any:
+    image = (0, rank - 1, *range(1, rank - 1))
+    return lax.ConvDimensionNumbers(image, (rank - 1, rank - 2, *range(rank - 2)), image)
+
+
 def _convolution(instr: Instr, x: Any, kernel: Any, *attrs: Any) -> Any:
     *geometry, groups, precision = attrs
-    last = x.ndim - 1
-    image = (0, last, *range(1, last))
-    numbers = lax.ConvDimensionNumbers(image, (last, last - 1, *range(last - 1)), image)
-    arguments: Any = x, kernel, *geometry, numbers, groups, 1, precision
+    arguments: Any = x, kernel, *geometry, channels_last_numbers(x.ndim), groups, 1, precision
     return lax.conv_general_dilated(*arguments)
 
 

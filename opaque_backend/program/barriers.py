@@ -42,6 +42,20 @@ def apart_from_operand(op: Any) -> None:
             op.operands[0] = stored(op.operands[0])
 
 
+def padded_once(pad: Any) -> None:
+    """Fused with a slice, a pad would be a scalar loop, and each slice would repeat it."""
+    apart_from_operand(pad)
+    sliced = sum(use.owner.name == "stablehlo.slice" for use in pad.result.uses)
+    if sliced > 1 and _size(pad.result) >= _MIN_ELEMENTS:
+        _store_for_all(pad.result)
+
+
+def _store_for_all(value: Any) -> None:
+    with ir.InsertionPoint.after(value.owner):
+        once = stored(value)
+    value.replace_all_uses_except(once, once.owner.operation)
+
+
 def computed_once(broadcast: Any) -> None:
     """XLA would compute the operand again for each element of the result."""
     operand, size = broadcast.operand, _size(broadcast.result)
@@ -58,6 +72,4 @@ def rounded_once(reduce: Any) -> None:
     x, (combine, *_) = reduce.operands[0], reduce.body.blocks[0].operations
     extreme = combine.name in ("stablehlo.maximum", "stablehlo.minimum")
     if extreme and _is_arithmetic(x) and isinstance(x.type.element_type, ir.FloatType):
-        with ir.InsertionPoint.after(x.owner):
-            once = stored(x)
-        x.replace_all_uses_except(once, once.owner.operation)
+        _store_for_all(x)

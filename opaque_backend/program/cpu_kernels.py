@@ -4,42 +4,57 @@ This comes after lowering, so that it serves loaded Programs too and never reach
 """
 
 import functools
-import itertools
-import math
 from typing import Any
 
+import jax
+import numpy as np
+from jax.interpreters import mlir
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import stablehlo
+from jaxlib.mlir.dialects import func, stablehlo
 
 from opaque_backend.graph.cost import multiplies_bfloat16
-from opaque_backend.graph.rules.windows import MAX_TAPS
 from opaque_backend.lowering.artifacts import operations
 from opaque_backend.program.barriers import (
     apart_from_operand,
     computed_once,
     made_by,
+    padded_once,
     rounded_once,
     row_major,
     stored,
 )
+from opaque_backend.program.cpu_convolutions import Geometry, faster_form
+from opaque_backend.runtime.client import lowered_for_cpu
 
-# jaxlib 0.10 would drop the barriers before it fuses. Do not add 512-bit vectors here: with them,
-# its arctangent is wrong.
-KERNEL_OPTIONS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
-
+KERNEL_OPTIONS: dict[str, Any] = {}
 # The widths at which the matrix kernel wastes little.
 _WHOLE_TILES = (*range(2, 9), 16, 32, 64, 128)
 _MAX_TRANSPOSED_ELEMENTS = 1 << 19
 # How often the product must read each element for a transpose to pay.
 _MIN_TRANSPOSE_REUSE = 32
-# With more, the weights no longer fit in registers.
-_TAPS_PER_KERNEL = 13
+_DTYPES = {"f32": np.float32, "f64": np.float64}
 
 
 def suit_cpu_kernels(module: Any) -> None:
+    # What replaces a convolution has products and pads of its own.
+    _rewrite(module, {"stablehlo.convolution": functools.partial(_convolution, module)})
+    _rewrite(module, _REWRITES)
+
+
+def kernel_options(module: Any) -> dict[str, Any]:
+    used = {op.name.removeprefix("stablehlo.") for op in operations(module)}
+    # jaxlib 0.10 would drop the barriers before it fuses.
+    passes = ["cse_barrier_expander"]
+    if {"while", "optimization_barrier"} <= used:
+        # That makes one kernel of a small loop, and fails on any barrier in it.
+        passes.append("small-while-loop-hoisting")
+    return {"xla_disable_hlo_passes": ",".join(passes)}
+
+
+def _rewrite(module: Any, rewrites: dict[str, Any]) -> None:
     with module.context:
         for op in operations(module):
-            if rewrite := _REWRITES.get(op.name):
+            if rewrite := rewrites.get(op.name):
                 with ir.InsertionPoint(op), op.location:
                     faster = rewrite(op.opview)
                 if faster is not None:
@@ -106,48 +121,38 @@ def _along_rows(lhs: Any, rhs: Any, right: list[int]) -> Any:
     return product(lhs, rhs, *stack, rows, columns)
 
 
-def _depthwise_as_taps(convolution: Any) -> Any:
-    """Shifted multiplications are ten to twenty times as fast as XLA's depthwise kernel."""
-    x, kernel, type = convolution.lhs, convolution.rhs, convolution.result.type
-    batch, *counts, channels = type.shape
-    *window, inputs, _ = kernel.type.shape
-    numbers = stablehlo.ConvDimensionNumbers(convolution.dimension_numbers)
-
-    def per_axis(name: str) -> list[int]:
-        return list(getattr(convolution, name) or [1] * len(window))
-
-    channels_last = numbers.input_feature_dimension == type.rank - 1
-    depthwise = channels_last and inputs == 1 and x.type.shape[-1] == channels > 1
-    if not depthwise or math.prod(window) > MAX_TAPS or 0 in type.shape:
+def _convolution(module: Any, op: Any) -> Any:
+    type, numbers = op.result.type, stablehlo.ConvDimensionNumbers(op.dimension_numbers)
+    *window, _, _ = op.rhs.type.shape
+    axes, dtype = list(range(len(window))), _DTYPES.get(str(type.element_type))
+    # A user's lowering may order the dimensions in any way.
+    images = numbers.input_spatial_dimensions, numbers.output_spatial_dimensions
+    firsts = numbers.input_batch_dimension, numbers.output_batch_dimension
+    kernel = [*numbers.kernel_spatial_dimensions, numbers.kernel_input_feature_dimension]
+    usual = images == ([axis + 1 for axis in axes],) * 2 and kernel == [*axes, len(axes)]
+    plain = op.batch_group_count.value == 1 and not any(op.window_reversal or ())
+    alike = op.lhs.type.element_type == type.element_type and 0 not in type.shape
+    if not (axes and dtype and usual and firsts == (0, 0) and plain and alike):
         return None
-    widths = list(convolution.padding or [0, 0] * len(window))
-    gaps = [step - 1 for step in per_axis("lhs_dilation")]
-    zero = ir.DenseElementsAttr.get_splat(
-        ir.RankedTensorType.get([], type.element_type), ir.FloatAttr.get(type.element_type, 0)
+    strides, spacing, dilation = (
+        list(given or [1] * len(axes))
+        for given in (op.window_strides, op.lhs_dilation, op.rhs_dilation)
     )
-    edges = ([0, *sizes, 0] for sizes in (widths[::2], widths[1::2], gaps))
-    x = stored(stablehlo.pad(stored(x), stablehlo.constant(zero), *edges))
-    kernel, terms = row_major(kernel), list[Any]()
-    strides, dilation = per_axis("window_strides"), per_axis("rhs_dilation")
-    for place in itertools.product(*map(range, window)):
-        if len(terms) > _TAPS_PER_KERNEL:
-            terms = [stored(functools.reduce(stablehlo.add, terms))]
-        starts = [at * step for at, step in zip(place, dilation, strict=True)]
-        ends = [
-            at + (n - 1) * step + 1 for at, n, step in zip(starts, counts, strides, strict=True)
-        ]
-        tap = stablehlo.slice(x, [0, *starts, 0], [batch, *ends, channels], [1, *strides, 1])
-        beyond = [*(at + 1 for at in place), 1, channels]
-        weight = stablehlo.slice(kernel, [*place, 0, 0], beyond, [1] * type.rank)
-        spread = stablehlo.broadcast_in_dim(tap.type, weight, list(range(type.rank)))
-        terms.append(stablehlo.multiply(tap, spread))
-    return functools.reduce(stablehlo.add, terms)
+    widths = list(op.padding or [0, 0] * len(axes))
+    padding = list(zip(widths[::2], widths[1::2], [step - 1 for step in spacing], strict=True))
+    geometry = Geometry(type.shape[1:-1], strides, window, dilation, padding)
+    x, weights = (jax.ShapeDtypeStruct(value.type.shape, dtype) for value in op.operands)
+    form = faster_form(x, weights, op.feature_group_count.value, geometry)
+    if form is None:
+        return None
+    code = ir.Module.parse(mlir.module_to_bytecode(lowered_for_cpu(form, [x, weights])))
+    name = mlir.merge_mlir_modules(module, "convolution", code)
+    return func.CallOp([type], ir.FlatSymbolRefAttr.get(name), list(op.operands)).result
 
 
 _REWRITES = {
     "stablehlo.broadcast_in_dim": computed_once,
-    "stablehlo.convolution": _depthwise_as_taps,
     "stablehlo.dot_general": _product,
-    "stablehlo.pad": apart_from_operand,
+    "stablehlo.pad": padded_once,
     "stablehlo.reduce": rounded_once,
 }

@@ -30,7 +30,7 @@ def donated_types(plan: Plan) -> dict[int, TensorType]:
         at: TensorType.dense(plan.held_shape(value), value.tensor.dtype)
         for at, value in enumerate(plan.block.outputs)
     }
-    largest = _largest_temporary(plan)
+    largest = largest_temporary(plan)
     if largest >= _MIN_SCRATCH_BYTES:
         scratch, results = TensorType.dense([largest], torch.uint8), len(types) + plan.has_token
         types |= dict.fromkeys(range(results, results + _SCRATCH_BUFFERS), scratch)
@@ -42,8 +42,9 @@ def donated_types(plan: Plan) -> dict[int, TensorType]:
     return donated
 
 
-def _largest_temporary(plan: Plan) -> int:
-    sizes = [0]
+def largest_temporary(plan: Plan) -> int:
+    crossing = {value for step in plan.block.steps for value in step.results}
+    sizes = [0, *(value.tensor.nbytes for value in crossing.difference(plan.block.outputs))]
     for body, outputs in (region.function for region in plan.regions if region.function):
         returned = {body[at].operands[0] if body[at].op == "reshape" else at for at in outputs}
         stored = (i for at, i in enumerate(body) if i.op in _ALWAYS_STORED and at not in returned)

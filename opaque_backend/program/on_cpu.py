@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
@@ -16,13 +16,14 @@ from opaque_backend.lowering.dtypes import JAX_DTYPES
 from opaque_backend.lowering.regions import trace_user_lowering
 from opaque_backend.options import Options
 from opaque_backend.program import cache
-from opaque_backend.program.cpu_kernels import KERNEL_OPTIONS, suit_cpu_kernels
+from opaque_backend.program.cpu_kernels import KERNEL_OPTIONS, kernel_options, suit_cpu_kernels
 from opaque_backend.program.custom_calls import attributes, custom_call, target_name
 from opaque_backend.program.describe import describe, describe_calls
 from opaque_backend.program.donation import (
     SCRATCH_TARGET,
     accept_donations,
     donated_types,
+    largest_temporary,
     with_scratch,
 )
 from opaque_backend.program.dumps import dump
@@ -30,12 +31,14 @@ from opaque_backend.program.executable import XLA_OPTIONS, Executable
 from opaque_backend.program.progress import stage
 from opaque_backend.program.stitch import TOKEN
 from opaque_backend.runtime.allocator import release_free_memory
-from opaque_backend.runtime.client import cpu_device, route_to_bridge, tracing
+from opaque_backend.runtime.client import cpu_device, lowered_for_cpu, route_to_bridge
 from opaque_backend.runtime.execution import Runner
 from opaque_backend.runtime.host import Span
 from opaque_backend.runtime.thread_pools import threading_for
 
 log = logging.getLogger(__name__)
+
+_LARGE_TEMPORARY_BYTES = 1 << 24
 
 
 class CpuExecutable(Executable):
@@ -58,7 +61,7 @@ class CpuExecutable(Executable):
 
     def _module(self, donated: dict[int, TensorType] | None = None) -> Any:
         main = with_scratch(self._main(_call_through_bridge), donated or {})
-        return _lowered(main, self._fed_specs() + [TOKEN] * self._has_islands)
+        return lowered_for_cpu(main, self._fed_specs() + [TOKEN] * self._has_islands)
 
     def _user_lowering_texts(self) -> list[str]:
         """What the bodies trace to, since their source says nothing of what they close over."""
@@ -70,7 +73,8 @@ class CpuExecutable(Executable):
                 types = [
                     (self.plan.held_shape(v), JAX_DTYPES[v.tensor.dtype]) for v in region.operands
                 ]
-                texts.append(str(_lowered(traced, [jax.ShapeDtypeStruct(*type) for type in types])))
+                specs = [jax.ShapeDtypeStruct(*type) for type in types]
+                texts.append(str(lowered_for_cpu(traced, specs)))
         return texts
 
     def _load(
@@ -79,11 +83,6 @@ class CpuExecutable(Executable):
         for target in [SCRATCH_TARGET, *(target_name(i.name) for i in self.plan.islands)]:
             route_to_bridge(target)
         device, settings = cpu_device(threads), private.CompileOptions()
-        overrides = XLA_OPTIONS | KERNEL_OPTIONS
-        if any(value.tensor.dtype in HALF_DTYPES for value in self.plan.block.inputs):
-            # The default schedule widens every 16-bit weight up front, and holds them all.
-            overrides["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
-        settings.env_option_overrides = list(overrides.items())
         description = describe(self.plan)
         parts = {
             "plan": description,
@@ -104,6 +103,10 @@ class CpuExecutable(Executable):
             module = self._module(donated)
             suit_cpu_kernels(module)
             accept_donations(module, donated)
+            overrides = XLA_OPTIONS | kernel_options(module) | KERNEL_OPTIONS
+            if _holds_too_much(self.plan):
+                overrides["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+            settings.env_option_overrides = list(overrides.items())
             stage("optimising in XLA")
             loaded = device.client.compile_and_load(module, private.DeviceList((device,)), settings)
             stored = loaded.serialize()
@@ -113,10 +116,13 @@ class CpuExecutable(Executable):
         return loaded, stored
 
 
-def _lowered(function: Callable[..., Any], specs: Sequence[Any]) -> Any:
-    with tracing():
-        traced = jax.jit(function, keep_unused=True).trace(*specs)
-        return traced.lower(lowering_platforms=("cpu",)).compiler_ir()
+def _holds_too_much(plan: Plan) -> bool:
+    """The default schedule starts each kernel as early as it can, and so holds many results.
+
+    It would widen every 16-bit weight up front, or need more than malloc will reuse.
+    """
+    narrow = any(value.tensor.dtype in HALF_DTYPES for value in plan.block.inputs)
+    return narrow or largest_temporary(plan) >= _LARGE_TEMPORARY_BYTES
 
 
 def _call_through_bridge(

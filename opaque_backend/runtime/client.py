@@ -5,7 +5,7 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -49,6 +49,12 @@ def tracing() -> Iterator[None]:
     """JAX as tracing needs it. Naming a device keeps it from starting the user's own backends."""
     with jax.enable_x64(True), jax.disable_jit(False), jax.default_device(cpu_device()):
         yield
+
+
+def lowered_for_cpu(function: Callable[..., Any], specs: Sequence[Any]) -> Any:
+    with tracing():
+        traced = jax.jit(function, keep_unused=True).trace(*specs)
+        return traced.lower(lowering_platforms=("cpu",)).compiler_ir()
 
 
 @functools.cache
