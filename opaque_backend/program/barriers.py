@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
@@ -18,9 +19,17 @@ def stored(*values: Any) -> Any:
 
 
 def row_major(value: Any) -> Any:
-    """Stored in its own order. Behind a barrier alone, XLA would keep that of its source."""
-    flat = ir.RankedTensorType.get([_size(value)], value.type.element_type)
-    return stablehlo.reshape(value.type, stored(stablehlo.reshape(flat, value)))
+    """Stored in its own order. For a transpose that is a blocked copy, far faster than a loop."""
+    order = np.arange(value.type.rank)[::-1].copy()
+    layouts = ir.ArrayAttr.get([ir.DenseIntElementsAttr.get(order, type=ir.IndexType.get())])
+    constraint = stablehlo.CustomCallOp(
+        [value.type],
+        [stored(value)],
+        "LayoutConstraint",
+        operand_layouts=layouts,
+        result_layouts=layouts,
+    )
+    return stored(constraint.result)
 
 
 def made_by(value: Any) -> str:
@@ -54,6 +63,12 @@ def _store_for_all(value: Any) -> None:
     with ir.InsertionPoint.after(value.owner):
         once = stored(value)
     value.replace_all_uses_except(once, once.owner.operation)
+
+
+def joined_once(concatenate: Any) -> None:
+    """Its branches would stop the code that reads it from vectorising."""
+    if _size(concatenate.result) >= _MIN_ELEMENTS:
+        _store_for_all(concatenate.result)
 
 
 def computed_once(broadcast: Any) -> None:

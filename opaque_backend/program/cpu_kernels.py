@@ -17,6 +17,7 @@ from opaque_backend.lowering.artifacts import operations
 from opaque_backend.program.barriers import (
     apart_from_operand,
     computed_once,
+    joined_once,
     made_by,
     padded_once,
     rounded_once,
@@ -152,6 +153,7 @@ def _convolution(module: Any, op: Any) -> Any:
 
 _REWRITES = {
     "stablehlo.broadcast_in_dim": computed_once,
+    "stablehlo.concatenate": joined_once,
     "stablehlo.dot_general": _product,
     "stablehlo.pad": padded_once,
     "stablehlo.reduce": rounded_once,
