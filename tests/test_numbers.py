@@ -302,3 +302,20 @@ def test_vectorised_functions(dtype, lowerer):
     check(
         lambda x: [f(x) for f in functions], torch.rand(20, 40, dtype=dtype) + 0.1, lowerer=lowerer
     )
+
+
+@pytest.mark.parametrize("reach", [1e-30, 4.0, 1e3, 1e6, 1e30])
+def test_long_sines_are_as_precise_as_eager(reach):
+    x = torch.linspace(-reach, reach, 20_000)
+    near_zeros = torch.arange(-5000, 5000) * (math.pi / 2)
+    x = torch.cat([x, near_zeros, torch.tensor([0.0, -0.0, math.nan])])
+    results = compiled(lambda x: (x.sin(), x.cos()))(x)
+    assert_same(results, (x.sin(), x.cos()), rtol=2.4e-7, atol=0)
+    assert results[0][-3:-1].signbit().tolist() == [False, True]
+
+
+@pytest.mark.parametrize("op", [torch.scatter, torch.scatter_add])
+def test_one_write_for_each_row_needs_no_scatter(op, lowerer):
+    x, source = torch.randn(3, 5, 4), torch.randn(4, 2, 4)
+    programs = check(op, x, 1, torch.randint(5, (3, 1, 4)), source, lowerer=lowerer)
+    assert "scatter" not in stablehlo_ops(programs.text)

@@ -166,7 +166,11 @@ def emit(
 
 
 def is_one(size: Any) -> bool:
-    return bool(statically_known_true(size == 1))
+    return same_size(size, 1)
+
+
+def same_size(left: Any, right: Any) -> bool:
+    return bool(statically_known_true(left == right))
 
 
 def scalar(value: Any, dtype: torch.dtype) -> Array:

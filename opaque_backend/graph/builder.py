@@ -20,6 +20,8 @@ class Builder:
         self.label: Label = ("", "")
         self._positions: dict[Instr, int] = {}
         self._parameters = 0
+        # What is made from no array of its own size, and so is as cheap in any order.
+        self._orderless: set[int] = set()
 
     def parameter(self, shape: Sequence[Any], dtype: torch.dtype) -> int:
         self._parameters += 1
@@ -31,6 +33,9 @@ class Builder:
         if simpler is not None:
             return simpler
         if instr not in self._positions:
+            follows = instr.op in ELEMENTWISE and self._orderless.issuperset(instr.operands)
+            if follows or instr.op in ("broadcast", "iota"):
+                self._orderless.add(len(self.body))
             self._positions[instr] = len(self.body)
             self.body.append(instr)
             self.labels.append(self.label)
@@ -114,7 +119,7 @@ class Builder:
     def _before_transpose(self, instr: Instr) -> int | None:
         """Computes in the operands' own order. XLA's CPU backend would make them row-major."""
         arrays = instr.operands[:1] if instr.op == "pad" else instr.operands
-        sources = [self.body[at] for at in arrays if self.body[at].op != "broadcast"]
+        sources = [self.body[at] for at in arrays if at not in self._orderless]
         permutation, attrs = _shared_permutation(sources), instr.attrs
         if permutation is None:
             return None

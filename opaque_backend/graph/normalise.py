@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from opaque_backend import private
 from opaque_backend.graph import rules  # noqa: F401  (fills the table)
-from opaque_backend.graph.array import TRACE, Array, Trace, Unlowerable, full
+from opaque_backend.graph.array import TRACE, Array, Trace, Unlowerable, full, same_size
 from opaque_backend.graph.core import Function
 from opaque_backend.graph.ir import COMPUTED_DTYPES, Call, TensorType, Value, leaves, mapped
 from opaque_backend.graph.rules.registry import RULES, apply
@@ -133,7 +133,7 @@ class Normaliser:
         if 0 in declared.shape:
             return full(shape, 0, declared.dtype)
         same_rank = array is not None and array.ndim == len(shape)
-        if array is None or not same_rank or not all(map(_same_size, array.shape, shape)):
+        if array is None or not same_rank or not all(map(same_size, array.shape, shape)):
             raise Unlowerable("its decomposition gives another shape than eager")
         # Statistics may be kept at another width than they were computed in.
         if array.dtype.is_floating_point and declared.dtype.is_floating_point:
@@ -141,10 +141,6 @@ class Normaliser:
         if array.dtype != declared.dtype:
             raise Unlowerable("its decomposition gives another dtype than eager")
         return array.reshape(shape)
-
-
-def _same_size(left: Any, right: Any) -> bool:
-    return bool(statically_known_true(left == right))
 
 
 @contextlib.contextmanager

@@ -79,8 +79,6 @@ def place(graph: Graph, options: Options, rebound: Collection[str]) -> Graph:
         return graph
     graph = with_exact_batch_norms(fuse_convolutions(graph, kept, prepack=options.freeze))
     free = {call for call in _eligible(graph, kept) if call.is_pure and not call.placed}
-    # On channels-last images ATen's kernel for it loses several digits.
-    free = {call for call in free if call.name != "aten::native_group_norm"}
     return _placed(graph, set(short_runs(graph, free)))
 
 

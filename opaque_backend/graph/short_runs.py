@@ -31,7 +31,8 @@ def short_runs(graph: Graph, eligible: Container[Call]) -> Iterator[Call]:
     computing = [(at, call) for at, call in enumerate(graph.calls) if not call.is_view]
     for free, group in itertools.groupby(computing, lambda entry: entry[1] in eligible):
         positions, run = zip(*group, strict=True)
-        if not free:
+        # On channels-last images, ATen's kernel for that op loses several digits.
+        if not free or any(call.name == "aten::native_group_norm" for call in run):
             continue
         taken = (v for call in run for v in call.operands if roots.get(v, v) in made_on_host)
         made = [value for call in run for value in call.results]

@@ -22,7 +22,7 @@ Sizes = Sequence[int]
 # For each group.
 _MIN_PRODUCTS = 1 << 17
 # So many bytes of windows stay in the cache, and so many rows keep the matrix kernel busy.
-_WINDOW_BYTES, _MIN_ROWS = 1 << 23, 64
+_WINDOW_BYTES, _MIN_ROWS = 1 << 22, 64
 # XLA's own kernel is slow on fewer input channels.
 _MIN_NATIVE_CHANNELS = 16
 # Each is a convolution to compile.
@@ -151,17 +151,14 @@ def _convolved(at: Geometry, turns: int, x: Any, kernel: Any) -> Any:
 def _kernel_gradient(at: Geometry, turns: int, x: Any, grad: Any) -> Any:
     """Such a convolution has its batch in the place of its channels, and a huge window."""
     channels, outputs = len(x), grad.shape[-1]
-    gather, starts = _windows(at, turns, x.swapaxes(0, -1))
     grads = grad.transpose(-2, *range(grad.ndim - 2), -1).reshape(turns, -1, outputs)
+    # Otherwise XLA gathers the windows of every layer up front.
+    x, grads = lax.optimization_barrier((x.swapaxes(0, -1), grads))
+    gather, starts = _windows(at, turns, x)
     width = math.prod(at.window) * channels
-    # The left operand will be transposed, so it is the narrower one.
-    order = 1 if width < outputs else -1
 
     def added(total: Any, part: Any) -> tuple[Any, None]:
-        left, right = (gather(part[0]), part[1])[::order]
-        return total + lax.dot_general(left, right, (([0], [0]), ([], []))), None
+        return total + lax.dot_general(gather(part[0]), part[1], (([0], [0]), ([], []))), None
 
-    total, _ = lax.scan(added, lax.full((width, outputs)[::order], 0, x.dtype), (starts, grads))
-    # XLA would fold the transpose into the product, which would then miss the fast kernel.
-    matrix = total if width < outputs else lax.optimization_barrier(total).T
+    matrix, _ = lax.scan(added, lax.full((width, outputs), 0, x.dtype), (starts, grads))
     return matrix.reshape(*at.window, channels, outputs).transpose(-2, *range(x.ndim - 2), -1)

@@ -4,6 +4,7 @@ This comes after lowering, so that it serves loaded Programs too and never reach
 """
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -25,6 +26,7 @@ from opaque_backend.program.barriers import (
     stored,
 )
 from opaque_backend.program.cpu_convolutions import Geometry, faster_form
+from opaque_backend.program.cpu_sines import wave
 from opaque_backend.runtime.client import lowered_for_cpu
 
 KERNEL_OPTIONS: dict[str, Any] = {}
@@ -33,12 +35,15 @@ _WHOLE_TILES = (*range(2, 9), 16, 32, 64, 128)
 _MAX_TRANSPOSED_ELEMENTS = 1 << 19
 # How often the product must read each element for a transpose to pay.
 _MIN_TRANSPOSE_REUSE = 32
+_MIN_WAVE_ELEMENTS = 1 << 14
+_MIN_STORED_PRODUCTS = 1 << 18
 _DTYPES = {"f32": np.float32, "f64": np.float64}
 
 
 def suit_cpu_kernels(module: Any) -> None:
-    # What replaces a convolution has products and pads of its own.
-    _rewrite(module, {"stablehlo.convolution": functools.partial(_convolution, module)})
+    replaced = {"convolution": _convolution, "sine": _wave, "cosine": _wave}
+    # What replaces these has products and pads of its own.
+    _rewrite(module, {op: functools.partial(f, module) for op, f in replaced.items()})
     _rewrite(module, _REWRITES)
 
 
@@ -55,7 +60,7 @@ def kernel_options(module: Any) -> dict[str, Any]:
 def _rewrite(module: Any, rewrites: dict[str, Any]) -> None:
     with module.context:
         for op in operations(module):
-            if rewrite := rewrites.get(op.name):
+            if rewrite := rewrites.get(op.name.removeprefix("stablehlo.")):
                 with ir.InsertionPoint(op), op.location:
                     faster = rewrite(op.opview)
                 if faster is not None:
@@ -92,7 +97,13 @@ def _product(dot: Any) -> Any:
             apart_from_operand(operand.owner)
     if left != [type.rank - 1]:
         # The fast kernel reads its left operand only along the sum.
-        if columns < _MIN_TRANSPOSE_REUSE or rows == 1:
+        if min(rows, columns) == 1 or max(rows, columns) < _MIN_TRANSPOSE_REUSE:
+            return None
+        inner = lhs.type.shape[-2]
+        if right == left and columns * (inner + rows) < rows * inner:
+            # The other operand and the result are less to transpose.
+            return _swapped(_along_rows(_swapped(rhs, lhs), lhs, left))
+        if columns < _MIN_TRANSPOSE_REUSE:
             return None
         lhs = _swapped(lhs, rhs)
     if narrow and rows == 1 and not batch:
@@ -110,9 +121,11 @@ def _along_rows(lhs: Any, rhs: Any, right: list[int]) -> Any:
     numbers = stablehlo.DotDimensionNumbers.get(batch, batch, [len(stack) + 1], right)
 
     def product(a: Any, b: Any, *shape: int) -> Any:
-        return stablehlo.dot_general(
-            ir.RankedTensorType.get(shape, ir.F32Type.get()), a, b, numbers
-        )
+        type = ir.RankedTensorType.get(shape, ir.F32Type.get())
+        result = stablehlo.dot_general(type, a, b, numbers)
+        # XLA would join it to a sum or a transpose that follows, and miss the fast kernel.
+        large = rows > 1 and math.prod(shape) * inner >= _MIN_STORED_PRODUCTS
+        return stored(result) if large else result
 
     # The kernel repacks its right operand on each call, so a large weight goes on the left. The
     # other operand and the result are then transposed in the weight's place.
@@ -144,17 +157,28 @@ def _convolution(module: Any, op: Any) -> Any:
     geometry = Geometry(type.shape[1:-1], strides, window, dilation, padding)
     x, weights = (jax.ShapeDtypeStruct(value.type.shape, dtype) for value in op.operands)
     form = faster_form(x, weights, op.feature_group_count.value, geometry)
-    if form is None:
+    return form and _call(module, op, form, x, weights)
+
+
+def _wave(module: Any, op: Any) -> Any:
+    type, cosine = op.result.type, isinstance(op, stablehlo.CosineOp)
+    if not isinstance(type.element_type, ir.F32Type) or math.prod(type.shape) < _MIN_WAVE_ELEMENTS:
         return None
-    code = ir.Module.parse(mlir.module_to_bytecode(lowered_for_cpu(form, [x, weights])))
-    name = mlir.merge_mlir_modules(module, "convolution", code)
-    return func.CallOp([type], ir.FlatSymbolRefAttr.get(name), list(op.operands)).result
+    x = jax.ShapeDtypeStruct(type.shape, np.float32)
+    return _call(module, op, functools.partial(wave, cosine), x)
+
+
+def _call(module: Any, op: Any, function: Any, *specs: Any) -> Any:
+    """A call of a JAX function, on the op's operands."""
+    code = ir.Module.parse(mlir.module_to_bytecode(lowered_for_cpu(function, specs)))
+    name = ir.FlatSymbolRefAttr.get(mlir.merge_mlir_modules(module, "faster", code))
+    return func.CallOp([op.result.type], name, list(op.operands)).result
 
 
 _REWRITES = {
-    "stablehlo.broadcast_in_dim": computed_once,
-    "stablehlo.concatenate": joined_once,
-    "stablehlo.dot_general": _product,
-    "stablehlo.pad": padded_once,
-    "stablehlo.reduce": rounded_once,
+    "broadcast_in_dim": computed_once,
+    "concatenate": joined_once,
+    "dot_general": _product,
+    "pad": padded_once,
+    "reduce": rounded_once,
 }

@@ -1,7 +1,7 @@
 """Makes a module write its large results and temporaries into buffers that it is given."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import torch
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
+from opaque_backend.graph.core import ELEMENTWISE, Instr
 from opaque_backend.graph.ir import TensorType
 from opaque_backend.graph.plan import Plan
 from opaque_backend.lowering.artifacts import main_function, retype
@@ -30,7 +31,7 @@ def donated_types(plan: Plan) -> dict[int, TensorType]:
         at: TensorType.dense(plan.held_shape(value), value.tensor.dtype)
         for at, value in enumerate(plan.block.outputs)
     }
-    largest = largest_temporary(plan)
+    largest = _largest_temporary(plan)
     if largest >= _MIN_SCRATCH_BYTES:
         scratch, results = TensorType.dense([largest], torch.uint8), len(types) + plan.has_token
         types |= dict.fromkeys(range(results, results + _SCRATCH_BUFFERS), scratch)
@@ -42,14 +43,22 @@ def donated_types(plan: Plan) -> dict[int, TensorType]:
     return donated
 
 
-def largest_temporary(plan: Plan) -> int:
+def _largest_temporary(plan: Plan) -> int:
     crossing = {value for step in plan.block.steps for value in step.results}
     sizes = [0, *(value.tensor.nbytes for value in crossing.difference(plan.block.outputs))]
     for body, outputs in (region.function for region in plan.regions if region.function):
         returned = {body[at].operands[0] if body[at].op == "reshape" else at for at in outputs}
-        stored = (i for at, i in enumerate(body) if i.op in _ALWAYS_STORED and at not in returned)
-        sizes += [math.prod(instr.shape) * instr.dtype.itemsize for instr in stored]
+        stored = {at for at, instr in enumerate(body) if instr.op in _ALWAYS_STORED}
+        factors = (at for instr in body if instr.op == "dot" for at in instr.operands)
+        stored.update(at for at in factors if _is_computed(body, at))
+        sizes += [math.prod(body[at].shape) * body[at].dtype.itemsize for at in stored - returned]
     return max(sizes)
+
+
+def _is_computed(body: Sequence[Instr], at: int) -> bool:
+    """Widened weights are not counted, since most stay narrow."""
+    source = body[body[at].operands[0]] if body[at].op == "reshape" else body[at]
+    return source.op in ELEMENTWISE and source.op != "convert"
 
 
 def with_scratch(main: Callable[..., list[Any]], donated: dict[int, TensorType]) -> Any:

@@ -23,14 +23,13 @@ from opaque_backend.program.donation import (
     SCRATCH_TARGET,
     accept_donations,
     donated_types,
-    largest_temporary,
     with_scratch,
 )
 from opaque_backend.program.dumps import dump
 from opaque_backend.program.executable import XLA_OPTIONS, Executable
 from opaque_backend.program.progress import stage
 from opaque_backend.program.stitch import TOKEN
-from opaque_backend.runtime.allocator import release_free_memory
+from opaque_backend.runtime.allocator import MAX_REUSED_BYTES, release_free_memory
 from opaque_backend.runtime.client import cpu_device, lowered_for_cpu, route_to_bridge
 from opaque_backend.runtime.execution import Runner
 from opaque_backend.runtime.host import Span
@@ -38,7 +37,7 @@ from opaque_backend.runtime.thread_pools import threading_for
 
 log = logging.getLogger(__name__)
 
-_LARGE_TEMPORARY_BYTES = 1 << 24
+_FRUGAL = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 class CpuExecutable(Executable):
@@ -82,7 +81,7 @@ class CpuExecutable(Executable):
     ) -> tuple[Any, bytes]:
         for target in [SCRATCH_TARGET, *(target_name(i.name) for i in self.plan.islands)]:
             route_to_bridge(target)
-        device, settings = cpu_device(threads), private.CompileOptions()
+        device = cpu_device(threads)
         description = describe(self.plan)
         parts = {
             "plan": description,
@@ -96,33 +95,41 @@ class CpuExecutable(Executable):
         dump(options.dump_dir, key, "stablehlo.mlir", self.as_text)
         if stored := cache.load(options.cache_dir, key):
             log.info("Loaded program %s from the disk cache", key[:12])
-            loaded = device.client.deserialize_executable(stored, [device], settings)
+            loaded = device.client.deserialize_executable(stored, [device])
         else:
             log.info("Compiling program %s through %s", key[:12], self.lowerer)
             stage(f"lowering through {self.lowerer}")
             module = self._module(donated)
             suit_cpu_kernels(module)
             accept_donations(module, donated)
-            overrides = XLA_OPTIONS | kernel_options(module) | KERNEL_OPTIONS
-            if _holds_too_much(self.plan):
-                overrides["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
-            settings.env_option_overrides = list(overrides.items())
             stage("optimising in XLA")
-            loaded = device.client.compile_and_load(module, private.DeviceList((device,)), settings)
+            loaded = self._compile(module, device)
             stored = loaded.serialize()
             cache.store(options.cache_dir, key, stored)
             release_free_memory()
         dump(options.dump_dir, key, "optimised.hlo", lambda: loaded.hlo_modules()[0].to_string())
         return loaded, stored
 
+    def _compile(self, module: Any, device: Any) -> Any:
+        """The default schedule is a little faster, but starts each kernel as early as it can."""
+        options = XLA_OPTIONS | kernel_options(module) | KERNEL_OPTIONS
 
-def _holds_too_much(plan: Plan) -> bool:
-    """The default schedule starts each kernel as early as it can, and so holds many results.
+        def compiled(schedule: dict[str, str]) -> Any:
+            settings = private.CompileOptions()
+            settings.env_option_overrides = list((options | schedule).items())
+            return device.client.compile_and_load(module, private.DeviceList((device,)), settings)
 
-    It would widen every 16-bit weight up front, or need more than malloc will reuse.
-    """
-    narrow = any(value.tensor.dtype in HALF_DTYPES for value in plan.block.inputs)
-    return narrow or largest_temporary(plan) >= _LARGE_TEMPORARY_BYTES
+        if any(value.tensor.dtype in HALF_DTYPES for value in self.plan.block.inputs):
+            # It would widen every 16-bit weight up front, and hold them all.
+            return compiled(_FRUGAL)
+        loaded = compiled({})
+        if _temporary_bytes(loaded) <= MAX_REUSED_BYTES:
+            return loaded
+        return min(loaded, compiled(_FRUGAL), key=_temporary_bytes)
+
+
+def _temporary_bytes(loaded: Any) -> int:
+    return int(loaded.get_compiled_memory_stats().temp_size_in_bytes)
 
 
 def _call_through_bridge(

@@ -4,13 +4,13 @@ import ctypes
 
 import numpy as np
 
-_LARGEST_REUSED_BYTES = 31 << 20
+MAX_REUSED_BYTES = 31 << 20
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda spare: None)
 
 
 def reuse_large_blocks() -> None:
     """Having freed a block this large, it keeps smaller ones instead of unmapping each."""
-    np.empty(_LARGEST_REUSED_BYTES, np.uint8)
+    np.empty(MAX_REUSED_BYTES, np.uint8)
 
 
 def release_free_memory() -> None:

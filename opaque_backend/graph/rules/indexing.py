@@ -15,6 +15,7 @@ from opaque_backend.graph.array import (
     full,
     iota,
     require,
+    same_size,
     scalar,
     where,
 )
@@ -193,7 +194,12 @@ def _scatter_along(x: Array, dim: int, index: Array, source: Any, combine: str) 
     rows, index, updates = at_least_1d(x), at_least_1d(index), scalar(source, x.dtype)
     for axis in range(updates.ndim):
         updates = updates.slice(axis, 0, index.shape[axis])
-    coordinates = along(checked(index, rows.shape[dim]), x.axis(dim))
+    dim, index = x.axis(dim), checked(index, rows.shape[dim])
+    if combine in ("set", "add") and all(map(same_size, index.shape, rows.resized(dim, 1))):
+        # One write for each row, as in the gradient of a maximum or a loss. This form fuses.
+        written = updates if combine == "set" else rows + updates
+        return where(iota(rows.shape, dim).eq(index), written, rows).reshape(x.shape)
+    coordinates = along(index, dim)
     if combine == "set":
         return scatter(rows, coordinates, updates, combine).reshape(x.shape)
     return (

@@ -83,14 +83,18 @@ def _per_channel(x: Array, vector: Array | None) -> Any:
 @rule(aten.native_group_norm.default)
 def group_norm(x: Array, weight: Array | None, bias: Array | None, *sizes: Any) -> Any:
     batch, channels, _, groups, eps = sizes
-    grouped = x.reshape((batch, groups, channels // groups, *x.shape[2:]))
-    mean, variance = (m.reshape((batch, groups)) for m in _moments(grouped, range(2, grouped.ndim)))
-    scale = unary("rsqrt", variance + eps)
+    split = (batch, groups, channels // groups)
+
+    def by_group(values: Array) -> Array:
+        # Pixels come first: in a channels-last image, a group's few channels fill no vector.
+        return mean_over(mean_over(values, range(2, x.ndim), False).reshape(split), [2], False)
 
     def spread(statistic: Array) -> Array:
-        by_channel = statistic.spread(grouped.shape[:3], [0, 1]).reshape((batch, channels))
-        return by_channel.spread(x.shape, [0, 1])
+        return statistic.spread(split, [0, 1]).reshape((batch, channels)).spread(x.shape, [0, 1])
 
+    mean = by_group(x.widened())
+    centred = x.widened() - spread(mean)
+    scale = unary("rsqrt", by_group(centred * centred) + eps)
     affine = _per_channel(x, weight), _per_channel(x, bias)
     return _normalised(x, spread(mean), spread(scale), *affine), mean, scale
 
