@@ -42,8 +42,10 @@ FASTER_IN_ATEN = "faster in ATen"
 _MIN_CONVOLUTION_PRODUCTS = 1 << 18
 _MIN_BFLOAT16_PRODUCTS = 1 << 22
 _MIN_SORTED_ELEMENTS = 1 << 10
-# What can be copied into XLA in the time that ATen takes to start one convolution.
-_BYTES_PER_CONVOLUTION = 200_000
+# What can be copied into XLA in the time that it saves on a convolution that suits it.
+_BYTES_PER_CONVOLUTION, _BYTES_PER_PRODUCT = 200_000, 0.01
+# XLA runs a smaller convolution in less time than ATen takes to start it.
+_MIN_DETOUR_PRODUCTS = 1 << 21
 # A depthwise kernel's gradient reads the image once for each.
 _MAX_GRADIENT_TAPS = 9
 # On an image this small, oneDNN spends longer repacking the kernel than convolving.
@@ -105,8 +107,18 @@ def _with_kernels_placed(graph: Graph, kept: Collection[str]) -> Graph:
     eligible = _eligible(graph, kept)
     chosen = set(filter(_faster_in_aten, eligible))
     if _convolves(chosen) and _is_mostly_for_aten(eligible, chosen):
-        chosen |= {call for call in eligible if call.name in _WITH_CONVOLUTIONS}
+        small = set(filter(_is_small, filter(is_convolution, eligible)))
+        chosen |= {call for call in eligible - small if call.name in _WITH_CONVOLUTIONS}
     return _placed(graph, chosen)
+
+
+def _is_small(convolution: Call) -> bool:
+    return products(convolution) < _MIN_DETOUR_PRODUCTS or _has_few_pixels(convolution)
+
+
+def _has_few_pixels(convolution: Call) -> bool:
+    image = convolution.result if isinstance(convolution.result, Value) else convolution.args[0]
+    return bool(math.prod(image.tensor.shape[2:]) <= _FEW_PIXELS)
 
 
 def _is_mostly_for_aten(calls: set[Call], chosen: set[Call]) -> bool:
@@ -114,8 +126,10 @@ def _is_mostly_for_aten(calls: set[Call], chosen: set[Call]) -> bool:
     norms = sum(call.name in TRAINING_NORMS for call in calls)
     convolutions = set(filter(is_convolution, calls))
     copied = sum(call.results[0].tensor.nbytes for call in convolutions & chosen)
-    suited = len(convolutions - chosen)
-    return 2 * norms >= len(convolutions) or copied > _BYTES_PER_CONVOLUTION * suited
+    saved = sum(
+        _BYTES_PER_CONVOLUTION + products(c) * _BYTES_PER_PRODUCT for c in convolutions - chosen
+    )
+    return 2 * norms >= len(convolutions) or copied > saved
 
 
 def _without_causal_masks(graph: Graph) -> Graph:
@@ -178,8 +192,7 @@ def _suits_xla(convolution: Call) -> bool:
     kernel, groups = given["weight"].tensor.shape, given["groups"]
     if kernel[:2] == (groups, 1) and groups > 1:
         return math.prod(kernel[2:]) <= (MAX_TAPS if forward else _MAX_GRADIENT_TAPS)
-    small = convolution.result if forward else given["grad_output"]
-    if len(kernel) == 3 or math.prod(small.tensor.shape[2:]) <= _FEW_PIXELS:
+    if len(kernel) == 3 or _has_few_pixels(convolution):
         return True
     return is_product(kernel, given["stride"], given["dilation"], groups)
 

@@ -15,6 +15,8 @@ _CALL, _TRIP = 200_000, 700_000
 _INTO_XLA, _OUT_OF_XLA = 4, 2
 # What ATen can lose on a product, where it may reach half of XLA's speed.
 _PRODUCT = 0.2
+# oneDNN takes longer to start.
+_STARTS = {"aten::convolution": 1_200_000, "aten::convolution_backward": 3_000_000}
 
 
 def short_runs(graph: Graph, eligible: Container[Call]) -> Iterator[Call]:
@@ -39,7 +41,10 @@ def short_runs(graph: Graph, eligible: Container[Call]) -> Iterator[Call]:
         given = (value for value in made if last_read.get(value, -1) > positions[-1])
         in_xla = _TRIP + _INTO_XLA * size(taken) + _OUT_OF_XLA * size(given)
         in_aten = sum(
-            _CALL + size(call.operands + call.results) + _PRODUCT * products(call) for call in run
+            _STARTS.get(call.name, _CALL)
+            + size(call.operands + call.results)
+            + _PRODUCT * products(call)
+            for call in run
         )
         if in_aten < in_xla:
             made_on_host.update(made)

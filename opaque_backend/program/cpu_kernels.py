@@ -29,7 +29,6 @@ from opaque_backend.program.cpu_convolutions import Geometry, faster_form
 from opaque_backend.program.cpu_sines import wave
 from opaque_backend.runtime.client import lowered_for_cpu
 
-KERNEL_OPTIONS: dict[str, Any] = {}
 # The widths at which the matrix kernel wastes little.
 _WHOLE_TILES = (*range(2, 9), 16, 32, 64, 128)
 _MAX_TRANSPOSED_ELEMENTS = 1 << 19
@@ -48,6 +47,7 @@ def suit_cpu_kernels(module: Any) -> None:
 
 
 def kernel_options(module: Any) -> dict[str, Any]:
+    """Do not add 512-bit vectors here: with them, the arctangent of jaxlib 0.10 is wrong."""
     used = {op.name.removeprefix("stablehlo.") for op in operations(module)}
     # jaxlib 0.10 would drop the barriers before it fuses.
     passes = ["cse_barrier_expander"]

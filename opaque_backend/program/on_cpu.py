@@ -16,7 +16,7 @@ from opaque_backend.lowering.dtypes import JAX_DTYPES
 from opaque_backend.lowering.regions import trace_user_lowering
 from opaque_backend.options import Options
 from opaque_backend.program import cache
-from opaque_backend.program.cpu_kernels import KERNEL_OPTIONS, kernel_options, suit_cpu_kernels
+from opaque_backend.program.cpu_kernels import kernel_options, suit_cpu_kernels
 from opaque_backend.program.custom_calls import attributes, custom_call, target_name
 from opaque_backend.program.describe import describe, describe_calls
 from opaque_backend.program.donation import (
@@ -112,7 +112,7 @@ class CpuExecutable(Executable):
 
     def _compile(self, module: Any, device: Any) -> Any:
         """The default schedule is a little faster, but starts each kernel as early as it can."""
-        options = XLA_OPTIONS | kernel_options(module) | KERNEL_OPTIONS
+        options = XLA_OPTIONS | kernel_options(module)
 
         def compiled(schedule: dict[str, str]) -> Any:
             settings = private.CompileOptions()
