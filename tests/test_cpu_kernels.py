@@ -10,7 +10,7 @@ from support import (
 from torch import nn
 from torch._higher_order_ops import while_loop
 
-from opaque_backend.program import cpu_kernels
+from opaque_backend.program import cpu_products
 
 
 def optimised(function, *args, folder, **options):
@@ -47,7 +47,7 @@ def test_depthwise_convolution_runs_as_shifted_products(layer, lowerer, tmp_path
 def test_bfloat16_operands_are_not_widened_where_the_cpu_has_them(
     transposed, lowerer, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(cpu_kernels, "multiplies_bfloat16", lambda: True)
+    monkeypatch.setattr(cpu_products, "multiplies_bfloat16", lambda: True)
     x, w = torch.randn(2, 128, 128, dtype=torch.bfloat16) / 16
     text = optimised(
         lambda x, w: (x.t() if transposed else x) @ w, x, w, folder=tmp_path, lowerer=lowerer
@@ -56,7 +56,7 @@ def test_bfloat16_operands_are_not_widened_where_the_cpu_has_them(
 
 
 def test_one_row_of_bfloat16_does_not_widen_the_weight(monkeypatch, tmp_path):
-    monkeypatch.setattr(cpu_kernels, "multiplies_bfloat16", lambda: True)
+    monkeypatch.setattr(cpu_products, "multiplies_bfloat16", lambda: True)
     x, w = (torch.randn(rows, 256, dtype=torch.bfloat16) / 16 for rows in (1, 600))
     assert "f32[600,256]" not in optimised(F.linear, x, w, folder=tmp_path)
 
@@ -84,3 +84,11 @@ def test_small_loop_may_hold_a_barrier(lowerer):
         return while_loop(lambda count, x: count < 5, turn, (torch.tensor(0), x))
 
     assert "while" in stablehlo_ops(check(model, torch.randn(4), lowerer=lowerer).text)
+
+
+@pytest.mark.parametrize("batch", [(), (3,)])
+def test_the_narrower_operand_is_the_one_transposed(batch, lowerer, tmp_path):
+    wide, narrow = torch.randn(*batch, 300, 70), torch.randn(*batch, 300, 5)
+    options = {"folder": tmp_path, "lowerer": lowerer, "tolerance": 1e-4}
+    text = optimised(lambda a, b: a.mT @ b, wide, narrow, **options)
+    assert "5,300]" in text and "70,300]" not in text

@@ -11,7 +11,7 @@ from support import (
     my_op,
 )
 
-from opaque_backend.program import donation
+from opaque_backend.program import donation, on_cpu
 from opaque_backend.runtime import spares
 
 
@@ -51,3 +51,16 @@ def test_training_recomputes_rather_than_saves():
     x = torch.randn(100, requires_grad=True)
     forward, _ = check(lambda x: x.sin().cos().sin().cos().sum(), x)
     assert len(forward.plan.block.outputs) == 1
+
+
+def test_program_with_many_temporaries_is_rescheduled(monkeypatch):
+    sizes, measure = [], on_cpu._temporary_bytes
+    monkeypatch.setattr(on_cpu, "MAX_REUSED_BYTES", 1000)
+    monkeypatch.setattr(on_cpu, "_temporary_bytes", lambda x: sizes.append(measure(x)) or sizes[-1])
+
+    def model(x, weights):
+        return [(x @ weight).sin().sum(1) @ x for weight in weights]
+
+    weights = [torch.randn(8, 200) for _ in range(6)]
+    (program,) = check(model, torch.randn(300, 8), weights, cache_dir=None, tolerance=1e-3)
+    assert measure(program._runner._copies[0]._loaded) == min(sizes) < max(sizes) / 2

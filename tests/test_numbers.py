@@ -307,6 +307,7 @@ def test_vectorised_functions(dtype, lowerer):
 @pytest.mark.parametrize("reach", [1e-30, 4.0, 1e3, 1e6, 1e30])
 def test_long_sines_are_as_precise_as_eager(reach):
     x = torch.linspace(-reach, reach, 20_000)
+    x[100::1000] = math.nan
     near_zeros = torch.arange(-5000, 5000) * (math.pi / 2)
     x = torch.cat([x, near_zeros, torch.tensor([0.0, -0.0, math.nan])])
     results = compiled(lambda x: (x.sin(), x.cos()))(x)

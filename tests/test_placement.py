@@ -45,7 +45,7 @@ def images(dtype=torch.float32):
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_convolutions_absorb_what_follows_and_keep_nan(freeze, layout):
     model = nn.Sequential(
-        Residual(), Residual(), nn.MaxPool2d(2), nn.ConvTranspose2d(16, 4, 2, 2), nn.SiLU()
+        Residual(), Residual(), nn.MaxPool2d(2), nn.ConvTranspose2d(16, 8, 4, 2, 1), nn.SiLU()
     )
     x = images().to(memory_format=layout)
     x[0, 0, 0, 0] = torch.nan
@@ -172,6 +172,21 @@ def test_large_resize_runs_in_aten_unless_all_must_be_lowered(settings):
 )
 def test_convolutions_over_sequences_and_patches_stay_in_xla(layer, shape):
     check(layer.requires_grad_(False), torch.randn(shape), tolerance=1e-4)
+
+
+def test_small_convolutions_train_in_xla_beside_large_ones():
+    gate = nn.AdaptiveAvgPool2d(1), nn.Conv2d(16, 4, 1), nn.SiLU(), nn.Conv2d(4, 16, 1)
+    model = nn.Sequential(Residual(), *gate)
+    programs = check(model, images().requires_grad_(), islands=None, tolerance=1e-4)
+    assert programs.ops.count("aten::convolution") == 2
+    assert programs.ops.count("aten::convolution_backward") == 2
+
+
+def test_sequences_pass_to_the_backward_graph_channels_last():
+    model = nn.Sequential(nn.Conv1d(4, 32, 5, 2), nn.GELU(), nn.Conv1d(32, 8, 3))
+    _, backward = check(model, torch.randn(2, 4, 99, requires_grad=True), tolerance=1e-4)
+    saved = [v.tensor for v in backward.plan.inputs if v.tensor.shape == (2, 32, 48)]
+    assert saved and all(type.strides[1] == 1 for type in saved)
 
 
 def test_clone_of_an_image_keeps_what_a_black_box_overwrites():

@@ -50,7 +50,8 @@ def is_channels_last(value: Value) -> bool:
 
 def copy_into(result: Value, source: Value, origin: Call | None = None) -> Call:
     rank = len(result.tensor.shape)
-    layout = (is_channels_last(result) and FORMATS.get(rank)) or torch.contiguous_format
+    last = FORMATS.get(rank, torch.preserve_format)
+    layout = last if is_channels_last(result) else torch.contiguous_format
     label = (origin.source, origin.module) if origin else ("", "")
     kwargs = {"memory_format": layout}
     return Call("aten::clone", aten.clone.default, (source,), kwargs, result, *label)

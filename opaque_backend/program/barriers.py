@@ -20,7 +20,7 @@ def stored(*values: Any) -> Any:
 
 def row_major(value: Any) -> Any:
     """Stored in its own order. For a transpose that is a blocked copy, far faster than a loop."""
-    order = np.arange(value.type.rank)[::-1].copy()
+    order: Any = np.arange(value.type.rank)[::-1].copy()
     layouts = ir.ArrayAttr.get([ir.DenseIntElementsAttr.get(order, type=ir.IndexType.get())])
     constraint = stablehlo.CustomCallOp(
         [value.type],

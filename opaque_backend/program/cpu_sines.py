@@ -17,9 +17,8 @@ _SERIES = [(-1) ** n / math.factorial(2 * n + 1) for n in reversed(range(7))]
 
 
 def wave(cosine: bool, x: Any) -> Any:
-    moderate = lax.reduce_max(abs(x), range(x.ndim)) <= _MAX_ANGLE
-    exact = lax.cos if cosine else lax.sin
-    return lax.cond(moderate, functools.partial(_by_series, cosine), exact, x)
+    huge = lax.reduce_max((abs(x) > _MAX_ANGLE).astype(x.dtype), range(x.ndim)) > 0
+    return lax.cond(huge, lax.cos if cosine else lax.sin, functools.partial(_by_series, cosine), x)
 
 
 def _by_series(cosine: bool, x: Any) -> Any:

@@ -1,0 +1,89 @@
+"""Matrix products in the forms that XLA's fast CPU kernel takes."""
+
+import math
+from typing import Any
+
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
+
+from opaque_backend.graph.cost import multiplies_bfloat16
+from opaque_backend.program.barriers import (
+    apart_from_operand,
+    made_by,
+    row_major,
+    stored,
+)
+
+# The widths at which the matrix kernel wastes little.
+_WHOLE_TILES = (*range(2, 9), 16, 32, 64, 128)
+_MAX_TRANSPOSED_ELEMENTS = 1 << 19
+# How often the product must read each element for a transpose to pay.
+_MIN_TRANSPOSE_REUSE = 32
+_MIN_STORED_PRODUCTS = 1 << 18
+
+
+def _swapped(matrices: Any, *later: Any) -> Any:
+    """In a kernel of its own, which waits for `later` so that the copy is not held for long."""
+    *batch, rows, columns = range(matrices.type.rank)
+    return row_major(stablehlo.transpose(stored(matrices, *later), [*batch, columns, rows]))
+
+
+def _as_bfloat16(value: Any) -> Any:
+    source = value.owner.operands[0] if made_by(value) == "convert" else value
+    return source if isinstance(source.type.element_type, ir.BF16Type) else None
+
+
+def faster_product(dot: Any) -> Any:
+    """Only float32 products of plain or batched matrices."""
+    numbers, type = stablehlo.DotDimensionNumbers(dot.dot_dimension_numbers), dot.result.type
+    lhs, rhs, batch = dot.lhs, dot.rhs, numbers.lhs_batching_dimensions
+    left, right = numbers.lhs_contracting_dimensions, numbers.rhs_contracting_dimensions
+    matrices = len(left) == 1 and lhs.type.rank == rhs.type.rank == type.rank >= 2
+    leading = batch == numbers.rhs_batching_dimensions == list(range(type.rank - 2))
+    if not (matrices and leading and isinstance(type.element_type, ir.F32Type)):
+        return None
+    *_, rows, columns = type.shape
+    narrow = multiplies_bfloat16() and _as_bfloat16(lhs) and _as_bfloat16(rhs)
+    if narrow:
+        lhs, rhs = _as_bfloat16(lhs), _as_bfloat16(rhs)
+    for operand in (lhs, rhs):
+        if made_by(operand) == "reshape":
+            apart_from_operand(operand.owner)
+    if left != [type.rank - 1]:
+        # The fast kernel reads its left operand only along the sum.
+        if min(rows, columns) == 1 or max(rows, columns) < _MIN_TRANSPOSE_REUSE:
+            return None
+        inner = lhs.type.shape[-2]
+        if right == left and columns * (inner + rows) < rows * inner:
+            # The other operand and the result are less to transpose.
+            return _swapped(_along_rows(_swapped(rhs, lhs), lhs, left))
+        if columns < _MIN_TRANSPOSE_REUSE:
+            return None
+        lhs = _swapped(lhs, rhs)
+    if narrow and rows == 1 and not batch:
+        # For a single row XLA would widen the whole weight.
+        twice = _along_rows(stored(stablehlo.concatenate([lhs, lhs], 0)), rhs, right)
+        return stablehlo.slice(stored(twice), [0, 0], type.shape, [1, 1])
+    return _along_rows(lhs, rhs, right)
+
+
+def _along_rows(lhs: Any, rhs: Any, right: list[int]) -> Any:
+    """The product that sums over the last dimension of `lhs`, and over `right` of `rhs`."""
+    *stack, rows, inner = lhs.type.shape
+    batch = list(range(len(stack)))
+    (columns,) = (n for dim, n in enumerate(rhs.type.shape) if dim not in batch + right)
+    numbers = stablehlo.DotDimensionNumbers.get(batch, batch, [len(stack) + 1], right)
+
+    def product(a: Any, b: Any, *shape: int) -> Any:
+        type = ir.RankedTensorType.get(shape, ir.F32Type.get())
+        result = stablehlo.dot_general(type, a, b, numbers)
+        # XLA would join it to a sum or a transpose that follows, and miss the fast kernel.
+        large = rows > 1 and math.prod(shape) * inner >= _MIN_STORED_PRODUCTS
+        return stored(result) if large else result
+
+    # The kernel repacks its right operand on each call, so a large weight goes on the left. The
+    # other operand and the result are then transposed in the weight's place.
+    moves_less = rows * (inner + columns) < min(inner * columns // 2, _MAX_TRANSPOSED_ELEMENTS)
+    if right == [1] and not batch and rows in _WHOLE_TILES and moves_less:
+        return _swapped(product(rhs, lhs, columns, rows))
+    return product(lhs, rhs, *stack, rows, columns)
