@@ -151,3 +151,11 @@ def test_saved_slices_pass_without_gaps_and_black_boxes_still_see_them():
     _, backward = check(model, x, weight, islands=[spy] * 2, tolerance=1e-4)
     assert seen == [[12, 1]] * 4
     assert all(value.tensor.order for value in backward.plan.inputs)
+
+
+def test_positions_mix_with_their_own_transpose():
+    def model(x):
+        grid = torch.arange(4)[:, None] - 2 * torch.arange(4)
+        return x * (grid.t() + grid)
+
+    check(model, torch.randn(4, 4))

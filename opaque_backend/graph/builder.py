@@ -33,7 +33,8 @@ class Builder:
         if simpler is not None:
             return simpler
         if instr not in self._positions:
-            follows = instr.op in ELEMENTWISE and self._orderless.issuperset(instr.operands)
+            inherits = instr.op in ELEMENTWISE or instr.op == "transpose"
+            follows = inherits and self._orderless.issuperset(instr.operands)
             if follows or instr.op in ("broadcast", "iota"):
                 self._orderless.add(len(self.body))
             self._positions[instr] = len(self.body)
