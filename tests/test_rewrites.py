@@ -159,3 +159,10 @@ def test_positions_mix_with_their_own_transpose():
         return x * (grid.t() + grid)
 
     check(model, torch.randn(4, 4))
+
+
+@pytest.mark.parametrize("window", [8, 9])
+def test_gradient_of_a_large_pooling_window_is_an_island(window):
+    x = torch.randn(2, 3, 2 * window, 2 * window, requires_grad=True)
+    islands = ["aten::_adaptive_avg_pool2d_backward"] * (window > 8)
+    check(nn.AdaptiveAvgPool2d(2), x, islands=islands)

@@ -40,6 +40,10 @@ def is_convolution(call: Call) -> bool:
     return call.name in ("aten::convolution", "aten::convolution_backward")
 
 
+def is_resize(call: Call) -> bool:
+    return call.name.startswith("aten::upsample_")
+
+
 def twin_type(type: TensorType) -> TensorType:
     return TensorType.dense(type.shape, type.dtype, (0, *range(2, len(type.shape)), 1))
 
@@ -94,7 +98,7 @@ def channels_last(graph: Graph, kept: Collection[str]) -> tuple[Graph, dict[Valu
             twins[call.result] = part
             continue
         elif _is_indifferent(call, kept) and any(value in twins for value in call.operands):
-            if _resizes(call) and not is_channels_last(sliced := twins[call.args[0]]):
+            if is_resize(call) and not is_channels_last(sliced := twins[call.args[0]]):
                 # ATen's kernel would take an image with gaps for a channels-first one.
                 twins[call.args[0]] = Value(twin_type(sliced.tensor))
                 calls.append(copy_into(twins[call.args[0]], sliced, call))
@@ -119,11 +123,7 @@ def _slices(call: Call, kept: Collection[str]) -> bool:
     return bool(call.named_args()["step"] == 1)
 
 
-def _resizes(call: Call) -> bool:
-    return call.name.startswith("aten::upsample_")
-
-
 def _is_indifferent(call: Call, kept: Collection[str]) -> bool:
     if not (call.is_aten and call.is_op) or call.name in kept or call.is_random or call.mutates:
         return False
-    return _resizes(call) or call.name in _INDIFFERENT or torch.Tag.pointwise in call.target.tags
+    return is_resize(call) or call.name in _INDIFFERENT or torch.Tag.pointwise in call.target.tags

@@ -6,7 +6,7 @@ import math
 import torch
 
 from opaque_backend.graph.core import Function, Instr
-from opaque_backend.graph.ir import Call, Value
+from opaque_backend.graph.ir import Call
 from opaque_backend.graph.plan import Region
 
 
@@ -28,9 +28,16 @@ def products(call: Call) -> int:
     if call.name in ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm"):
         return int(math.prod(call.result.tensor.shape) * call.args[-1].tensor.shape[-2])
     if call.name in ("aten::convolution", "aten::convolution_backward"):
-        result = call.result if isinstance(call.result, Value) else call.args[0]
-        return int(math.prod(result.tensor.shape + call.named_args()["weight"].tensor.shape[1:]))
+        return int(math.prod(small_image(call) + call.named_args()["weight"].tensor.shape[1:]))
     return 0
+
+
+def small_image(convolution: Call) -> tuple[int, ...]:
+    """The shape of the image that has one pixel for each window."""
+    given = convolution.named_args()
+    if given["transposed"]:
+        return tuple(given["input"].tensor.shape)
+    return tuple(given.get("grad_output", convolution.result).tensor.shape)
 
 
 def core_seconds(region: Region) -> float:

@@ -17,9 +17,10 @@ from opaque_backend.graph.channels_last import (
     channels_last,
     is_channels_last,
     is_convolution,
+    is_resize,
 )
 from opaque_backend.graph.convolutions import fuse_convolutions
-from opaque_backend.graph.cost import multiplies_bfloat16, products
+from opaque_backend.graph.cost import multiplies_bfloat16, products, small_image
 from opaque_backend.graph.ir import (
     Call,
     Graph,
@@ -81,7 +82,9 @@ def place(graph: Graph, options: Options, rebound: Collection[str]) -> Graph:
         return graph
     graph = with_exact_batch_norms(fuse_convolutions(graph, kept, prepack=options.freeze))
     free = {call for call in _eligible(graph, kept) if call.is_pure and not call.placed}
-    return _placed(graph, set(short_runs(graph, free)))
+    # On channels-last images, ATen's kernel for that op loses several digits.
+    inexact = {call for call in free if call.name == "aten::native_group_norm"}
+    return _placed(graph, set(short_runs(graph, free, inexact)))
 
 
 def _eligible(graph: Graph, kept: Collection[str]) -> set[Call]:
@@ -117,8 +120,7 @@ def _is_small(convolution: Call) -> bool:
 
 
 def _has_few_pixels(convolution: Call) -> bool:
-    image = convolution.result if isinstance(convolution.result, Value) else convolution.args[0]
-    return bool(math.prod(image.tensor.shape[2:]) <= _FEW_PIXELS)
+    return math.prod(small_image(convolution)[2:]) <= _FEW_PIXELS
 
 
 def _is_mostly_for_aten(calls: set[Call], chosen: set[Call]) -> bool:
@@ -184,7 +186,7 @@ def _faster_in_aten(call: Call) -> bool:
         case "topk":
             # It also breaks ties as eager does.
             return True
-    return call.name.startswith("aten::upsample_")
+    return is_resize(call)
 
 
 def _suits_xla(convolution: Call) -> bool:

@@ -4,7 +4,7 @@ Costs are in bytes of memory traffic.
 """
 
 import itertools
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Set
 
 from opaque_backend.graph.cost import products
 from opaque_backend.graph.ir import Call, Graph, Value, leaves, view_roots
@@ -19,7 +19,7 @@ _PRODUCT = 0.2
 _STARTS = {"aten::convolution": 1_200_000, "aten::convolution_backward": 3_000_000}
 
 
-def short_runs(graph: Graph, eligible: Container[Call]) -> Iterator[Call]:
+def short_runs(graph: Graph, eligible: Container[Call], needs_xla: Set[Call]) -> Iterator[Call]:
     roots = view_roots(graph.calls)
     placed = [call for call in graph.calls if call.placed]
     made_on_host = {value for call in placed for value in call.results}
@@ -33,8 +33,7 @@ def short_runs(graph: Graph, eligible: Container[Call]) -> Iterator[Call]:
     computing = [(at, call) for at, call in enumerate(graph.calls) if not call.is_view]
     for free, group in itertools.groupby(computing, lambda entry: entry[1] in eligible):
         positions, run = zip(*group, strict=True)
-        # On channels-last images, ATen's kernel for that op loses several digits.
-        if not free or any(call.name == "aten::native_group_norm" for call in run):
+        if not free or not needs_xla.isdisjoint(run):
             continue
         taken = (v for call in run for v in call.operands if roots.get(v, v) in made_on_host)
         made = [value for call in run for value in call.results]

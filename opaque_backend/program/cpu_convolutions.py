@@ -79,11 +79,14 @@ def _by_phase(groups: int, at: Geometry, x: Any, kernel: Any) -> Any:
     for phase in itertools.product(*map(range, steps)):
         lows, firsts = np.divmod(np.subtract([low for low, *_ in at.padding], phase), steps)
         taps = kernel[tuple(map(slice, firsts, at.window, steps))]
+        if not taps.size:
+            phases.append(lax.full(shape, 0, x.dtype))
+            continue
         highs = np.add(counts, taps.shape[:-2]) - 1 - lows - x.shape[1:-1]
         padding = [(int(low), int(high), 0) for low, high in zip(lows, highs, strict=True)]
         part = Geometry(counts, ones, taps.shape[:-2], ones, padding)
         form = faster_form(x, taps, groups, part) or functools.partial(_native, groups, part)
-        phases.append(form(x, taps) if taps.size else lax.full(shape, 0, x.dtype))
+        phases.append(form(x, taps))
     stacked = jnp.stack(lax.optimization_barrier(phases)).reshape(*steps, *shape)
     pairs = (dim for axis in range(len(steps)) for dim in (len(steps) + 1 + axis, axis))
     image = stacked.transpose(len(steps), *pairs, -1)

@@ -22,6 +22,7 @@
 #include <thread>
 #include <vector>
 
+#include "direct_islands.h"
 #include "dlpack_capsules.h"
 #include "parking.h"
 #include "xla/ffi/api/c_api.h"
@@ -29,19 +30,10 @@
 namespace {
 
 using namespace std::chrono_literals;
-using Words = const int64_t*;
 
 constexpr int32_t kIslandFailed = -1;
 constexpr std::string_view kIslandAttribute = "opaque_island";
 constexpr int kMaxCalls = 4096;
-
-// An island that runs without Python: a foreign FFI handler, or else an op of the dispatcher.
-struct Direct {
-  std::string name, overload;
-  XLA_FFI_Handler* foreign = nullptr;
-  std::vector<int64_t> words;  // The layout is in direct.py.
-};
-using Table = std::vector<Direct>;
 
 // Spins briefly before it sleeps, since a wake-up costs as much as ten small islands.
 class Event {
@@ -99,120 +91,12 @@ struct Call {
   std::atomic<bool> finished, interrupted;
   bool has_launcher = false;
   int64_t failed_island;
-  std::string failure;
-  std::vector<std::vector<char>> failed_buffers;
+  Failure failure;
 };
 
 Call* calls[kMaxCalls];
 std::atomic<int> call_count{0};
 PyObject* island_error;
-
-struct Shim {
-  int32_t (*from_blob)(void*, int64_t, Words, Words, int64_t, int32_t, int32_t, int32_t, void**);
-  int32_t (*empty_strided)(int64_t, Words, Words, int32_t, int32_t, int32_t, void**);
-  int32_t (*copy)(void*, void*, int32_t);
-  int32_t (*dispatch)(const char*, const char*, uint64_t*);
-  int32_t (*dim)(void*, int64_t*);
-  int32_t (*sizes)(void*, int64_t**);
-  int32_t (*dtype)(void*, int32_t*);
-  int32_t (*data)(void*, void**);
-  int32_t (*release)(void*);
-} shim;
-
-struct TensorWords {
-  int64_t dtype, bytes, rank;
-  Words sizes, strides;
-  explicit TensorWords(Words& at) : dtype(at[0]), bytes(at[1]), rank(at[2]), sizes(at + 3) {
-    strides = sizes + rank;
-    at = strides + rank;
-  }
-  void* Borrow(void* data) const {
-    void* tensor = nullptr;
-    shim.from_blob(data, rank, sizes, strides, 0, dtype, 0, -1, &tensor);
-    return tensor;
-  }
-  void* Copy(void* data) const {
-    void *tensor = nullptr, *storage = nullptr;
-    if (shim.empty_strided(rank, sizes, strides, dtype, 0, -1, &tensor)) return nullptr;
-    if (bytes && !shim.data(tensor, &storage)) std::memcpy(storage, data, bytes);
-    return tensor;
-  }
-  bool Store(void* tensor, void* data) const {
-    int64_t actual_rank, *actual_sizes;
-    int32_t actual_dtype;
-    if (shim.dim(tensor, &actual_rank) || shim.sizes(tensor, &actual_sizes) ||
-        shim.dtype(tensor, &actual_dtype) || actual_rank != rank || actual_dtype != dtype ||
-        !std::equal(sizes, sizes + rank, actual_sizes)) {
-      return false;
-    }
-    void* destination = Borrow(data);
-    bool stored = destination && !shim.copy(destination, tensor, 0);
-    shim.release(destination);
-    return stored;
-  }
-};
-
-bool RunNative(Call& call, const Direct& op) {
-  const std::vector<void*>& buffers = call.request.buffers;
-  Words at = op.words.data();
-  const int64_t borrows = *at++, operands = *at++, arguments = *at++;
-  std::vector<TensorWords> types;
-  for (size_t i = 0; i < buffers.size(); ++i) types.emplace_back(at);
-  std::vector<uint64_t> stack(std::max<size_t>(arguments, buffers.size()));
-  bool ok = true;
-  for (int64_t i = 0; i < arguments; ++i, at += 3) {
-    const int64_t is_tensor = at[0], is_boxed = at[1];
-    uint64_t word = at[2];
-    if (is_tensor) {
-      void* data = buffers[word];
-      word =
-          reinterpret_cast<uint64_t>(borrows ? types[word].Borrow(data) : types[word].Copy(data));
-      ok = ok && word;
-    }
-    stack[i] = is_boxed ? reinterpret_cast<uint64_t>(new uint64_t(word)) : word;
-  }
-  // The dispatcher takes over the arguments, and leaves the results in their place.
-  const bool ran = ok && !shim.dispatch(op.name.c_str(), op.overload.c_str(), stack.data());
-  for (size_t i = operands; ran && i < buffers.size(); ++i) {
-    void* result = reinterpret_cast<void*>(stack[i - operands]);
-    ok = ok && types[i].Store(result, buffers[i]);
-    shim.release(result);
-  }
-  if (ran && ok) return true;
-  // The shim swallows the exception, so Python will repeat the call to raise it.
-  for (size_t i = 0; i < buffers.size(); ++i) {
-    const char* data = static_cast<char*>(buffers[i]);
-    call.failed_buffers.emplace_back(data, data + types[i].bytes);
-  }
-  call.failure = "its C++ kernel failed, and then succeeded when asked for the error";
-  return false;
-}
-
-// Calls a handler that knows nothing of the token and the island's number.
-bool RunForeign(Call& call, const Direct& op, XLA_FFI_CallFrame* frame, int64_t own_attribute) {
-  XLA_FFI_CallFrame inner = *frame;
-  const XLA_FFI_Attrs& all = frame->attrs;
-  auto others = [&](auto* items) {
-    std::vector kept(items, items + all.size);
-    kept.erase(kept.begin() + own_attribute);
-    return kept;
-  };
-  auto types = others(all.types);
-  auto names = others(all.names);
-  auto values = others(all.attrs);
-  inner.attrs.types = types.data(), inner.attrs.names = names.data();
-  inner.attrs.attrs = values.data();
-  --inner.args.size, --inner.rets.size, --inner.attrs.size;
-  XLA_FFI_Error* error = op.foreign(&inner);
-  frame->future = inner.future;
-  if (!error) return true;
-  XLA_FFI_Error_GetMessage_Args text{XLA_FFI_Error_GetMessage_Args_STRUCT_SIZE, nullptr, error, ""};
-  frame->api->XLA_FFI_Error_GetMessage(&text);
-  call.failure = text.message;
-  XLA_FFI_Error_Destroy_Args done{XLA_FFI_Error_Destroy_Args_STRUCT_SIZE, nullptr, error};
-  frame->api->XLA_FFI_Error_Destroy(&done);
-  return false;
-}
 
 // Needs the GIL.
 bool CallIsland(Call& call, int64_t island, const std::vector<void*>& buffers) {
@@ -296,7 +180,8 @@ XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
 
   if (const Direct& op = (*call.table)[request.island]; !op.name.empty()) {
     InTorch scope(call);
-    if (!(op.foreign ? RunForeign(call, op, frame, own) : RunNative(call, op))) {
+    if (!(op.foreign ? RunForeign(op, frame, own, call.failure)
+                     : RunNative(op, request.buffers, call.failure))) {
       call.failed_island = request.island;
       *token = kIslandFailed;
     }
@@ -377,13 +262,13 @@ PyObject* Run(PyObject*, PyObject* args) {
     // Under a dispatch mode the shim leaves Python's error set, which derails the job.
     call.error.Raise(), PyErr_Clear();
     std::vector<void*> buffers;
-    for (auto& buffer : call.failed_buffers) buffers.push_back(buffer.data());
+    for (auto& buffer : call.failure.buffers) buffers.push_back(buffer.data());
     const Direct& op = (*call.table)[call.failed_island];
     if (op.foreign || CallIsland(call, call.failed_island, buffers)) {
-      PyErr_Format(island_error, "%s: %s", op.name.c_str(), call.failure.c_str());
+      PyErr_Format(island_error, "%s: %s", op.name.c_str(), call.failure.message.c_str());
       call.error.Keep();
     }
-    call.failed_buffers.clear();
+    call.failure.buffers.clear();
   }
   if (!call.error.type) return call.result;
   Py_XDECREF(call.result);

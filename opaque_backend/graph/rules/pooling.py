@@ -78,6 +78,7 @@ def average_pool(axes: int, x: Array, *arguments: Any) -> Array:
 
 def average_pool_backward(axes: int, grad: Array, x: Array, *arguments: Any) -> Array:
     windows, count = _averaging(axes, x, *arguments)
+    windows.refuse_if_large()
     total = grad.widened() / count
     for dim in windows.dims:
         last, gap = windows.kernel[dim] - 1, windows.stride[dim] - 1

@@ -42,9 +42,12 @@ class Windows:
             count = self.counts[dim] = counts[dim - len(shape)] if counts else count
             self.widths[dim] = (low, (count - 1) * step + reach - size - low, 0)
 
-    def taps(self, x: Array, outside: Any) -> list[Array]:
+    def refuse_if_large(self) -> None:
         if self.size > MAX_TAPS:
             raise Unlowerable(f"its window has over {MAX_TAPS} elements")
+
+    def taps(self, x: Array, outside: Any) -> list[Array]:
+        self.refuse_if_large()
         padded, taps = x.pad(self.widths, outside), []
         for place in itertools.product(*map(range, self.kernel.values())):
             tap = padded
