@@ -30,7 +30,7 @@ from opaque_backend.graph.ir import (
     without_dead_calls,
 )
 from opaque_backend.graph.normalise import TORCH_GENERATOR
-from opaque_backend.graph.rules.convolution import is_product
+from opaque_backend.graph.rules.convolution import has_few_windows, is_tiled
 from opaque_backend.graph.rules.windows import MAX_TAPS
 from opaque_backend.graph.short_runs import short_runs
 from opaque_backend.options import Options
@@ -49,8 +49,6 @@ _BYTES_PER_CONVOLUTION, _BYTES_PER_PRODUCT = 200_000, 0.01
 _MIN_DETOUR_PRODUCTS = 1 << 21
 # A depthwise kernel's gradient reads the image once for each.
 _MAX_GRADIENT_TAPS = 9
-# On an image this small, oneDNN spends longer repacking the kernel than convolving.
-_FEW_PIXELS = 16
 # ATen's attention works in blocks. XLA's builds every score, which above this leaves the cache.
 _MAX_SCORE_BYTES = 1 << 23
 _ATTENTION = "aten::_scaled_dot_product_flash_attention_for_cpu"
@@ -116,11 +114,15 @@ def _with_kernels_placed(graph: Graph, kept: Collection[str]) -> Graph:
 
 
 def _is_small(convolution: Call) -> bool:
-    return products(convolution) < _MIN_DETOUR_PRODUCTS or _has_few_pixels(convolution)
+    return products(convolution) < _MIN_DETOUR_PRODUCTS or _is_mostly_kernel(convolution)
 
 
-def _has_few_pixels(convolution: Call) -> bool:
-    return math.prod(small_image(convolution)[2:]) <= _FEW_PIXELS
+def _is_mostly_kernel(convolution: Call) -> bool:
+    """Then oneDNN spends longer repacking the kernel than convolving. XLA reads it as it lies."""
+    (batch, _, *image), given = small_image(convolution), convolution.named_args()
+    # The margin is for oneDNN, which reorders faster than XLA's own convolution.
+    windows = 2 * batch * math.prod(image)
+    return has_few_windows(windows, given["weight"].tensor.shape, given["groups"])
 
 
 def _is_mostly_for_aten(calls: set[Call], chosen: set[Call]) -> bool:
@@ -194,9 +196,9 @@ def _suits_xla(convolution: Call) -> bool:
     kernel, groups = given["weight"].tensor.shape, given["groups"]
     if kernel[:2] == (groups, 1) and groups > 1:
         return math.prod(kernel[2:]) <= (MAX_TAPS if forward else _MAX_GRADIENT_TAPS)
-    if len(kernel) == 3 or _has_few_pixels(convolution):
+    if len(kernel) == 3 or _is_mostly_kernel(convolution):
         return True
-    return is_product(kernel, given["stride"], given["dilation"], groups)
+    return is_tiled(kernel, given["stride"], given["dilation"], groups)
 
 
 def _dropout_mask(shape: Any, strides: Any, keep: float) -> torch.Tensor:

@@ -1,8 +1,9 @@
 """Sliding windows, as one strided slice for each place in the window."""
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from opaque_backend.graph.array import Array, Unlowerable
@@ -49,12 +50,27 @@ class Windows:
     def taps(self, x: Array, outside: Any) -> list[Array]:
         self.refuse_if_large()
         padded, taps = x.pad(self.widths, outside), []
-        for place in itertools.product(*map(range, self.kernel.values())):
+        for place in self._places():
             tap = padded
             for dim, at in zip(self.dims, place, strict=True):
                 tap = tap.slice(dim, at * self.dilation[dim], self.counts[dim], self.stride[dim])
             taps.append(tap)
         return taps
+
+    def overlaid(self, taps: Iterable[Array]) -> Array:
+        """The transpose of `taps`: each pixel adds up what the windows over it hold."""
+        images = []
+        for place, tap in zip(self._places(), taps, strict=True):
+            widths = {}
+            for dim, at in zip(self.dims, place, strict=True):
+                (low, high, _), step = self.widths[dim], self.dilation[dim]
+                after = (self.kernel[dim] - 1 - at) * step
+                widths[dim] = (at * step - low, after - high, self.stride[dim] - 1)
+            images.append(tap.pad(widths, 0))
+        return functools.reduce(Array.__add__, images)
+
+    def _places(self) -> Iterator[tuple[int, ...]]:
+        return itertools.product(*map(range, self.kernel.values()))
 
     def unpadded(self, x: Array) -> Array:
         return x.pad({dim: (-low, -high, 0) for dim, (low, high, _) in self.widths.items()}, 0)
