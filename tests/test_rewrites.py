@@ -166,3 +166,14 @@ def test_gradient_of_a_large_pooling_window_is_an_island(window):
     x = torch.randn(2, 3, 2 * window, 2 * window, requires_grad=True)
     islands = ["aten::_adaptive_avg_pool2d_backward"] * (window > 8)
     check(nn.AdaptiveAvgPool2d(2), x, islands=islands)
+
+
+def test_slope_of_silu_is_left_to_the_backward_graph():
+    def model(x, weight):
+        return F.silu(F.silu(x @ weight, inplace=True) @ weight)
+
+    x, weight = (torch.randn(8, 8, requires_grad=True) for _ in range(2))
+    forward, backward = check(model, x, weight)
+    assert stablehlo_ops(forward.as_text()).count("subtract") == 0
+    names = [call.name for region in backward.plan.regions for call in region.calls]
+    assert names.count("aten::silu_backward") == 2
