@@ -177,3 +177,15 @@ def test_slope_of_silu_is_left_to_the_backward_graph():
     assert stablehlo_ops(forward.as_text()).count("subtract") == 0
     names = [call.name for region in backward.plan.regions for call in region.calls]
     assert names.count("aten::silu_backward") == 2
+
+
+@pytest.mark.parametrize("dim", [0, 2])
+def test_gradient_of_weight_norm(dim):
+    layer = nn.utils.parametrizations.weight_norm(nn.Conv1d(3, 4, 5), dim=dim)
+    v, gain = layer.parametrizations.weight.original1, layer.parametrizations.weight.original0
+    check(lambda v, gain: torch._weight_norm(v, gain * 3, dim), v, gain)
+
+
+def test_pooling_a_channels_last_image_to_one_pixel_is_lowered():
+    x = torch.randn(2, 5, 5, 8)
+    check(lambda x: F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), 1).sin(), x)

@@ -118,7 +118,7 @@ class Normaliser:
         args, kwargs = mapped((call.args, call.kwargs), arrays.__getitem__, Value)
         args, kwargs = mapped((args, kwargs), sized, Expr)
         with _tracing(trace):
-            results = apply(call.target, *args, **kwargs)
+            results = args[0] if _moves_no_element(call) else apply(call.target, *args, **kwargs)
             outputs = [
                 self._as_declared(array, value.tensor)
                 for array, value in zip(leaves(results), leaves(call.result), strict=True)
@@ -141,6 +141,15 @@ class Normaliser:
         if array.dtype != declared.dtype:
             raise Unlowerable("its decomposition gives another dtype than eager")
         return array.reshape(shape)
+
+
+def _moves_no_element(call: Call) -> bool:
+    """Pooling a channels-last image to one pixel ends in such an `as_strided`."""
+    if call.name != "aten::as_strided" or call.named_args()["storage_offset"] is not None:
+        return False
+    before, after = call.args[0].tensor, call.result.tensor
+    steps = zip(before.shape, before.strides, after.strides, strict=False)
+    return before.shape == after.shape and all(n == 1 or old == new for n, old, new in steps)
 
 
 @contextlib.contextmanager

@@ -143,3 +143,11 @@ def batch_norm_layer(x: Array, *args: Any) -> Any:
     *_, running_mean, _, training, _, _, _ = args
     # Functionalisation leaves this op in a graph only where it updates nothing.
     return NotImplemented if training and running_mean is not None else batch_norm(x, *args[:7])[0]
+
+
+@rule(aten._weight_norm_interface_backward.default)
+def weight_norm_backward(grad: Array, v: Array, gain: Array, norm: Array, dim: int) -> Any:
+    grad, direction, norm = grad.widened(), v.widened(), norm.widened()
+    along = (grad * direction).reduce("add", v.others([dim]), keepdim=True) / norm
+    grad_v = (grad - direction * (along / norm)) * (gain.widened() / norm)
+    return grad_v.to(v.dtype), along.to(gain.dtype)
