@@ -445,3 +445,21 @@ def test_exporting_a_training_step_leaves_no_hook_behind():
     model, x = Step(3, 2), torch.randn(4, 3)
     close(ob.export(model, (x,))(x), model(x))
     assert not nn.modules.module._global_buffer_registration_hooks
+
+
+def test_transposed_weight_reaches_a_black_box_without_being_moved(tmp_path):
+    @custom_op(fake=lambda x, weight: x.new_empty(weight.shape[1], len(x)).t())
+    def project(x: Tensor, weight: Tensor) -> Tensor:
+        assert weight.stride() == (1, 5)
+        return (weight.t() @ x.t()).t()
+
+    class Model(nn.Linear):
+        def forward(self, x):
+            return project(x, self.weight.t()).sin()
+
+    model, x = Model(5, 7).requires_grad_(False), torch.randn(3, 5)
+    program = ob.export(model, (x,), dump_dir=tmp_path)
+    assert_same(program(x), model(x))
+    assert "transpose" in stablehlo_ops(program.as_text())
+    (optimised,) = tmp_path.rglob("*optimised.hlo")
+    assert " transpose(" not in optimised.read_text()

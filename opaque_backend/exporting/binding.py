@@ -20,6 +20,8 @@ def bound_plan(contents: Contents, sizes: Mapping[str, int], on_host_route: bool
         shapes = [value.tensor.shape for value in region.operands]
         region.artifact = with_static_shapes(region.artifact, shapes, (0, *sizes.values()))
     _choose_routes(plan.block, on_host_route)
+    # On torch's own memory, tensors cross in eager's order, so that XLA can cancel transposes.
+    plan.portable = on_host_route
     return plan
 
 

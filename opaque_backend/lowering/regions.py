@@ -4,12 +4,13 @@ import functools
 import importlib.metadata
 import platform
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 import torch
+from jax import lax
 
 from opaque_backend.errors import CompileError, UnavailableError, at
 from opaque_backend.graph.core import Function, Instr, inverse
@@ -71,11 +72,7 @@ def lower_regions(
 
     def run(region: Region, *arguments: Any) -> list[Any]:
         if region.artifact is not None:
-            types = [(plan.held_shape(v), JAX_DTYPES[v.tensor.dtype]) for v in region.results]
-            types += [((), np.dtype(bool))] * len(region.checks)
-            return call_artifact(
-                region.artifact, [jax.ShapeDtypeStruct(*t) for t in types], *arguments
-            )
+            return _call_stored(plan, region, region.artifact, arguments)
         if region.function is None:
             with scope(region.calls[0].label if located else None):
                 body = user_lowerings[region.calls[0].name]
@@ -108,14 +105,31 @@ def _call_lowered(function: Function, artifact: bytes, *arguments: Any) -> list[
     return call_artifact(artifact, results, *(arguments or [np.float32(0)]), precision=precision)
 
 
+def _call_stored(plan: Plan, region: Region, artifact: bytes, held: Sequence[Any]) -> list[Any]:
+    """A stored region takes and returns row-major arrays."""
+    types = [(v.tensor.shape, JAX_DTYPES[v.tensor.dtype]) for v in region.results]
+    types += [((), np.dtype(bool))] * len(region.checks)
+    specs = [jax.ShapeDtypeStruct(*type) for type in types]
+    outputs = call_artifact(artifact, specs, *logical_arrays(plan, region.operands, held))
+    count = len(region.results)
+    return held_arrays(plan, region.results, outputs[:count]) + outputs[count:]
+
+
+def logical_arrays(plan: Plan, values: Sequence[Value], held: Sequence[Any]) -> list[Any]:
+    pairs = zip(values, held, strict=True)
+    return [lax.transpose(array, inverse(plan.order(value))) for value, array in pairs]
+
+
+def held_arrays(plan: Plan, values: Sequence[Value], logical: Sequence[Any]) -> list[Any]:
+    pairs = zip(values, logical, strict=True)
+    return [lax.transpose(array, plan.order(value)) for value, array in pairs]
+
+
 def trace_user_lowering(
     plan: Plan, region: Region, body: Callable[..., Any], symbols: Mapping[str, Any], *held: Any
 ) -> list[Any]:
     (call,) = region.calls
-    arrays = {
-        value: jax.numpy.transpose(array, inverse(plan.order(value)))
-        for value, array in zip(region.operands, held, strict=True)
-    }
+    arrays = dict(zip(region.operands, logical_arrays(plan, region.operands, held), strict=True))
     args, kwargs = mapped((call.args, call.kwargs), arrays.__getitem__, Value)
     args, kwargs = with_jax.sized((args, kwargs), symbols)
     results = [jax.numpy.asarray(x) for x in leaves(body(*args, **kwargs)) if x is not None]
@@ -127,6 +141,4 @@ def trace_user_lowering(
             f"The lowering registered for {call.name}{at(call.source)} returned {actual}, but the "
             f"op's fake kernel gives {expected}."
         )
-    return [
-        x.transpose(plan.order(value)) for x, value in zip(results, region.results, strict=True)
-    ]
+    return held_arrays(plan, region.results, results)

@@ -14,12 +14,11 @@ import numpy as np
 from jax import lax
 
 from opaque_backend.errors import BadDataError, IslandError, at
-from opaque_backend.graph.core import inverse
 from opaque_backend.graph.ir import Value
 from opaque_backend.graph.plan import Block, Check, Control, Island, Plan, Region
 from opaque_backend.lowering.dtypes import JAX_DTYPES
 from opaque_backend.lowering.locations import scope
-from opaque_backend.lowering.regions import Traceable
+from opaque_backend.lowering.regions import Traceable, held_arrays, logical_arrays
 from opaque_backend.lowering.with_jax import sized
 
 TOKEN = jax.ShapeDtypeStruct((), np.int32)
@@ -89,30 +88,24 @@ class Stitcher:
         # A foreign handler knows nothing of strides.
         row_major = island.route == "ffi" and not self.plan.portable
         if row_major:
-            operands = self._logical(island.operands, operands)
+            operands = logical_arrays(self.plan, island.operands, operands)
             types = [
                 t.update(shape=v.tensor.shape) for t, v in zip(types, island.results, strict=True)
             ]
         with scope(island.calls[-1].label if self.located else None):
             results, token = self.call_island(island, self._numbers[island], types, operands, token)
-        return self._held(island.results, results) if row_major else results, token
-
-    def _logical(self, values: Sequence[Value], held: Sequence[Any]) -> list[Any]:
-        pairs = zip(values, held, strict=True)
-        return [lax.transpose(array, inverse(self.plan.order(value))) for value, array in pairs]
-
-    def _held(self, values: Sequence[Value], logical: Sequence[Any]) -> list[Any]:
-        pairs = zip(values, logical, strict=True)
-        return [lax.transpose(array, self.plan.order(value)) for value, array in pairs]
+        return held_arrays(self.plan, island.results, results) if row_major else results, token
 
     def _control(self, step: Control, env: dict[Value, Any], token: Any) -> tuple[list[Any], Any]:
-        operands = self._logical(step.operands, [env[value] for value in step.operands])
+        operands = logical_arrays(self.plan, step.operands, [env[value] for value in step.operands])
         varying = step.carried + step.scanned
         constants = {value: env[value] for value in self.plan.block.inputs}
 
         def run(body: Block, inputs: Sequence[Any], token: Any) -> tuple[list[Any], Any]:
-            outputs, token = self._block(body, constants, self._held(body.inputs, inputs), token)
-            return self._logical(body.outputs, outputs), token
+            outputs, token = self._block(
+                body, constants, held_arrays(self.plan, body.inputs, inputs), token
+            )
+            return logical_arrays(self.plan, body.outputs, outputs), token
 
         def truth(array: Any) -> Any:
             return array.reshape(()).astype(bool)
@@ -143,4 +136,4 @@ class Stitcher:
             start, rows = (operands[: step.carried], token), operands[step.carried : varying]
             (state, token), stacked = lax.scan(turn, start, rows)
             results = [*state, *stacked]
-        return self._held(step.results, results), token
+        return held_arrays(self.plan, step.results, results), token

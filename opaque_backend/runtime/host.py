@@ -104,7 +104,7 @@ class HostCode:
         source, name, type = self._source, self._source.name(value), value.tensor
         if not type.nbytes:
             source.line(f"{name} = {self._empty(value)}")
-        elif borrow:
+        elif borrow or self._held(value) is not type:
             source.line(f"{name} = {self._over(value, address, *owner)}")
         elif type.nbytes >= _PARALLEL_COPY_BYTES:
             source.line(f"{name} = {self._empty(value)}.copy_({self._over(value, address)})")
