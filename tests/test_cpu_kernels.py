@@ -92,3 +92,16 @@ def test_the_narrower_operand_is_the_one_transposed(batch, lowerer, tmp_path):
     options = {"folder": tmp_path, "lowerer": lowerer, "tolerance": 1e-4}
     text = optimised(lambda a, b: a.mT @ b, wide, narrow, **options)
     assert "5,300]" in text and "70,300]" not in text
+
+
+@pytest.mark.parametrize(
+    ("size", "folded"), [((24, 16), "3,16"), ((21, 17), "3,17"), ((17, 16), "17,2")]
+)
+def test_depthwise_kernel_gradient_adds_up_rows_before_it_sums(size, folded, lowerer, tmp_path):
+    def model(x, kernel):
+        return F.conv2d(x, kernel, padding=1, groups=32)
+
+    x = torch.randn(2, 32, *size).to(memory_format=torch.channels_last)
+    kernel = torch.randn(32, 1, 3, 3, requires_grad=True)
+    text = optimised(model, x / 8, kernel, folder=tmp_path, lowerer=lowerer, tolerance=1e-4)
+    assert f"f32[2,{folded},32]" in text

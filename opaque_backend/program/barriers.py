@@ -82,9 +82,7 @@ def computed_once(broadcast: Any) -> None:
         broadcast.operands[0] = stored(operand)
 
 
-def rounded_once(reduce: Any) -> None:
+def rounded_once(x: Any) -> None:
     """A recomputed copy can round differently, and then `x - max(x)` is nowhere 0."""
-    x, (combine, *_) = reduce.operands[0], reduce.body.blocks[0].operations
-    extreme = combine.name in ("stablehlo.maximum", "stablehlo.minimum")
-    if extreme and _is_arithmetic(x) and isinstance(x.type.element_type, ir.FloatType):
+    if _is_arithmetic(x):
         _store_for_all(x)

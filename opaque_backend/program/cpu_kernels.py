@@ -12,9 +12,9 @@ from opaque_backend.program.barriers import (
     computed_once,
     joined_once,
     padded_once,
-    rounded_once,
 )
 from opaque_backend.program.cpu_products import faster_product
+from opaque_backend.program.cpu_reductions import faster_reduction
 from opaque_backend.program.cpu_replacements import replacements
 
 _REWRITES = {
@@ -22,7 +22,7 @@ _REWRITES = {
     "concatenate": joined_once,
     "dot_general": faster_product,
     "pad": padded_once,
-    "reduce": rounded_once,
+    "reduce": faster_reduction,
 }
 
 
