@@ -9,6 +9,7 @@ from support import check, custom_op, significant_strides, stablehlo_ops
 from torch import nn
 
 import opaque_backend as ob
+from opaque_backend.graph.rules import convolution
 from opaque_backend.program import cpu_convolutions
 
 
@@ -31,10 +32,12 @@ def random_convolution(seed):
     return function, settings, shapes
 
 
-@pytest.mark.parametrize("gathered", [False, True])
+@pytest.mark.parametrize("form", ["native", "gathered", "few windows"])
 @pytest.mark.parametrize("batch", range(4))
-def test_convolutions_of_every_geometry(batch, gathered, lowerer, monkeypatch):
-    if gathered:
+def test_convolutions_of_every_geometry(batch, form, lowerer, monkeypatch):
+    if form == "few windows":
+        monkeypatch.setattr(convolution, "_OUTPUTS_PER_WINDOW", 0)
+    if form == "gathered":
         for name, limit in {"_MIN_PRODUCTS": 1, "_WINDOW_BYTES": 2000, "_MIN_ROWS": 1}.items():
             monkeypatch.setattr(cpu_convolutions, name, limit)
     cases = [random_convolution(12 * batch + seed) for seed in range(12)]
@@ -78,6 +81,32 @@ def test_convolution_exports_for_any_image_size(layer):
     assert not program.islands
     for x in (torch.randn(3, 3, 9, 16), torch.randn(2, 3, 10, 11)):
         torch.testing.assert_close(program(x), layer(x))
+
+
+@pytest.mark.parametrize(
+    ("layer", "size"),
+    [
+        (nn.Conv2d(40, 128, 3, padding=1), 4),
+        (nn.Conv2d(40, 128, 3, 2, 1), 7),
+        (nn.ConvTranspose2d(128, 40, 4, 2, 1), 4),
+    ],
+    ids=str,
+)
+def test_few_windows_multiply_the_kernel_where_it_lies(layer, size):
+    x = torch.randn(2, layer.in_channels, size, size, requires_grad=True)
+    text = check(layer, x, tolerance=1e-4).text
+    assert stablehlo_ops(text).count("dot_general") == 3
+    assert not any("transpose" in line and "128x40" in line for line in text.splitlines())
+
+
+def test_few_windows_export_for_a_bounded_size():
+    layer = nn.ConvTranspose2d(256, 3, 3, 2, 1), nn.Conv2d(3, 512, 3, 2, 1)
+    model = nn.Sequential(*layer).requires_grad_(False)
+    sizes = {dim: torch.export.Dim(f"size{dim}", min=3, max=5) for dim in (0, 2)}
+    program = ob.export(model, (torch.randn(4, 256, 4, 3),), dynamic_shapes=(sizes,))
+    assert not program.islands and "convolution" not in stablehlo_ops(program.as_text())
+    for x in (torch.randn(3, 256, 5, 3), torch.randn(5, 256, 3, 3)):
+        torch.testing.assert_close(program(x), model(x), rtol=1e-4, atol=1e-4)
 
 
 def test_separable_network_stays_in_xla_and_channels_last():

@@ -149,7 +149,8 @@ def _moves_no_element(call: Call) -> bool:
         return False
     before, after = call.args[0].tensor, call.result.tensor
     steps = zip(before.shape, before.strides, after.strides, strict=False)
-    return before.shape == after.shape and all(n == 1 or old == new for n, old, new in steps)
+    same = all(size == 1 or old == new is not None for size, old, new in steps)
+    return bool(same and before.shape == after.shape)
 
 
 @contextlib.contextmanager

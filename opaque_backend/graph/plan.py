@@ -105,7 +105,8 @@ class Plan:
     # Views and write-backs that follow it. Its operands are the block's outputs.
     epilogue: Island
     outputs: Any
-    # Whether every tensor that can pass through XLA does, in row-major order, as exports need.
+    # Whether tensors are held in row-major order, as exports need. The partition of such a Plan
+    # also passes every tensor through XLA that it can.
     portable: bool
 
     @property
