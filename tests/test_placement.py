@@ -254,6 +254,15 @@ def test_frozen_weights_belong_to_their_model_and_die_with_it():
     assert storage() is None
 
 
+@pytest.mark.parametrize("freeze", [False, True])
+def test_frozen_separable_network_runs_on_packed_kernels(freeze):
+    convolutions = nn.Conv2d(64, 64, 3, padding=1, groups=64), nn.Conv2d(64, 64, 1)
+    layers = [(layer, nn.BatchNorm2d(64), nn.ReLU6()) for layer in convolutions]
+    model = nn.Sequential(*layers[0], *layers[1]).eval().requires_grad_(False)
+    x = torch.randn(2, 64, 20, 20).to(memory_format=torch.channels_last)
+    check(model, x, islands=["aten::convolution"] * 2 * freeze, freeze=freeze, tolerance=1e-4)
+
+
 def test_freeze_folds_what_depends_on_weights_alone():
     class Model(nn.Linear):
         def forward(self, x):

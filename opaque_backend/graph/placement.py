@@ -51,6 +51,7 @@ _MIN_DETOUR_PRODUCTS = 1 << 21
 _MAX_GRADIENT_TAPS = 9
 # ATen's attention works in blocks. XLA's builds every score, which above this leaves the cache.
 _MAX_SCORE_BYTES = 1 << 23
+_INFERENCE_NORM = "aten::_native_batch_norm_legit_no_training"
 _ATTENTION = "aten::_scaled_dot_product_flash_attention_for_cpu"
 # Beside convolutions that run in ATen, these would be trips back to XLA.
 _WITH_CONVOLUTIONS = {
@@ -68,7 +69,7 @@ def place(graph: Graph, options: Options, rebound: Collection[str]) -> Graph:
         graph = graph.with_calls([call for calls in split for call in calls])
     if not options.prefers_faster_kernels:
         return graph
-    graph = _without_causal_masks(_with_kernels_placed(graph, kept))
+    graph = _without_causal_masks(_with_kernels_placed(graph, kept, options.freeze))
     if not _convolves(_eligible(graph, kept)):
         return graph
     # Unless what it saves is channels-last too, training would convert every activation twice.
@@ -104,13 +105,21 @@ def _placed(graph: Graph, chosen: set[Call]) -> Graph:
     )
 
 
-def _with_kernels_placed(graph: Graph, kept: Collection[str]) -> Graph:
+def _with_kernels_placed(graph: Graph, kept: Collection[str], frozen: bool) -> Graph:
     eligible = _eligible(graph, kept)
     chosen = set(filter(_faster_in_aten, eligible))
-    if _convolves(chosen) and _is_mostly_for_aten(eligible, chosen):
+    if frozen and _is_mostly_normalised(eligible, [_INFERENCE_NORM]):
+        # With the norms folded in and the kernels packed, a call repacks nothing.
+        tiny = {c for c in eligible if is_convolution(c) and not _is_worth_starting(c)}
+        chosen |= {call for call in eligible - tiny if call.name in _WITH_CONVOLUTIONS}
+    elif _convolves(chosen) and _is_mostly_for_aten(eligible, chosen):
         small = set(filter(_is_small, filter(is_convolution, eligible)))
         chosen |= {call for call in eligible - small if call.name in _WITH_CONVOLUTIONS}
     return _placed(graph, chosen)
+
+
+def _is_worth_starting(convolution: Call) -> bool:
+    return products(convolution) >= _MIN_CONVOLUTION_PRODUCTS
 
 
 def _is_small(convolution: Call) -> bool:
@@ -127,13 +136,16 @@ def _is_mostly_kernel(convolution: Call) -> bool:
 
 def _is_mostly_for_aten(calls: set[Call], chosen: set[Call]) -> bool:
     """Whether the convolutions that suit XLA would be mere detours from the others."""
-    norms = sum(call.name in TRAINING_NORMS for call in calls)
     convolutions = set(filter(is_convolution, calls))
     copied = sum(call.results[0].tensor.nbytes for call in convolutions & chosen)
     saved = sum(
         _BYTES_PER_CONVOLUTION + products(c) * _BYTES_PER_PRODUCT for c in convolutions - chosen
     )
-    return 2 * norms >= len(convolutions) or copied > saved
+    return _is_mostly_normalised(calls, TRAINING_NORMS) or copied > saved
+
+
+def _is_mostly_normalised(calls: set[Call], norms: Collection[str]) -> bool:
+    return 2 * sum(call.name in norms for call in calls) >= sum(map(is_convolution, calls))
 
 
 def _without_causal_masks(graph: Graph) -> Graph:
@@ -173,7 +185,7 @@ def _faster_in_aten(call: Call) -> bool:
 
     match call.name.removeprefix("aten::"):
         case "convolution" | "convolution_backward":
-            return products(call) >= _MIN_CONVOLUTION_PRODUCTS and not _suits_xla(call)
+            return _is_worth_starting(call) and not _suits_xla(call)
         case (
             "_scaled_dot_product_flash_attention_for_cpu"
             | "_scaled_dot_product_flash_attention_for_cpu_backward"
