@@ -218,3 +218,29 @@ def test_gradient_of_weight_norm(dim):
 def test_pooling_a_channels_last_image_to_one_pixel_is_lowered():
     x = torch.randn(2, 5, 5, 8)
     check(lambda x: F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), 1).sin(), x)
+
+
+def test_loop_that_fills_rows_writes_only_those(lowerer):
+    def model(x):
+        rows, state = torch.zeros_like(x), x[:, 0]
+        for step in range(0, 40, 5):
+            rows[:, step] = state = (state + x[:, step]).tanh()
+        return rows
+
+    forward, backward = check(model, torch.randn(2, 40, 3, requires_grad=True), lowerer=lowerer)
+    assert stablehlo_ops(forward.as_text()).count("dynamic_update_slice") == 8
+    assert "dynamic_update_slice" not in backward.as_text(), "each turn reads the gradient itself"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool], ids=str)
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1), (1, 2, 0)], ids=str)
+def test_reads_see_the_writes_that_they_overlap(order, dtype, lowerer):
+    def model(x, y):
+        x, reads = x.permute(order).clone(), []
+        for place in [(3,), (..., -1), (slice(4, 6),), (slice(None), 7, slice(2)), (3, 5)]:
+            x[place] = y.permute(order)[place]
+            reads += [part.clone() for part in (x[3], x[2:4], x[6], x[::2], x[:, 8], x[..., :-1])]
+        return x, reads
+
+    x, y = (torch.randn(2, 64, 64, 64) * 2).round().to(dtype)
+    assert "dynamic_update_slice" in check(model, x, y, lowerer=lowerer).text

@@ -77,6 +77,8 @@ class Builder:
             return self._simplified_transpose(instr, first)
         if instr.op in ("reshape", "broadcast", "slice") and instr.shape == first.shape:
             return instr.operands[0]
+        if instr.op == "slice" and (source := self._before_updates(instr)) != instr.operands[0]:
+            return self.add(instr._replace(operands=(source,)))
         if instr.op == "pad" and set(instr.attrs[0]) <= {(0, 0, 0)}:
             return instr.operands[0]
         if instr.op == "reshape" and first.op == "transpose":
@@ -88,9 +90,27 @@ class Builder:
             return self.add(instr._replace(operands=first.operands, attrs=(dims,)))
         if instr.op == "dot":
             return self._dot_without_transposes(instr)
-        if instr.op in ELEMENTWISE or instr.op in ("concatenate", "slice", "pad", "reduce"):
+        if instr.op in ELEMENTWISE or instr.op in (
+            "concatenate",
+            "slice",
+            "pad",
+            "update",
+            "reduce",
+        ):
             return self._before_transpose(instr)
         return None
+
+    def _before_updates(self, read: Instr) -> int:
+        """Skips the updates that a slice misses. XLA would repeat or copy them for each reader."""
+        (at,), (starts, limits, _) = read.operands, read.attrs
+        while (update := self.body[at]).op == "update":
+            sizes = self.body[update.operands[1]].shape
+            axes = zip(starts, limits, update.attrs[0], sizes, strict=True)
+            known = all(isinstance(bound, int) for bound in (*starts, *limits))
+            if not known or all(low < first + n and first < high for low, high, first, n in axes):
+                break
+            at = update.operands[0]
+        return at
 
     def _simplified_transpose(self, instr: Instr, source: Instr) -> int | None:
         (permutation,) = instr.attrs

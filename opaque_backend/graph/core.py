@@ -36,6 +36,8 @@ SPEC: dict[str, tuple[str, ...]] = dict.fromkeys(sorted(ELEMENTWISE), ()) | {
     "concatenate": ("dim",),
     # Operands: array, scalar. Widths are (low, high, interior) for each dimension.
     "pad": ("widths",),
+    # Operands: array, and the part that replaces some of it. The starts are numbers.
+    "update": ("starts",),
     "reverse": ("dims",),
     # `combine` is add, mul, max, min, and, or. Max and min may drop NaN.
     "reduce": ("combine", "dims"),

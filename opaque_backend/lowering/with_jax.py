@@ -114,6 +114,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "slice": lambda instr, x, *bounds: lax.slice(x, *bounds),
     "concatenate": lambda instr, *arguments: lax.concatenate(arguments[:-1], arguments[-1]),
     "pad": lambda instr, x, value, widths: lax.pad(x, value, widths),
+    "update": lambda instr, x, part, starts: lax.dynamic_update_slice(x, part, starts),
     "reverse": lambda instr, x, dims: lax.rev(x, dims),
     "reduce": lambda instr, x, how, dims: getattr(lax, f"reduce_{_REDUCERS.get(how, how)}")(
         x, dims

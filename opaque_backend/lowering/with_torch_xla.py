@@ -140,6 +140,9 @@ _RULES: dict[str, Callable[..., Any]] = {
     "slice": lambda instr, x, *bounds: x.slice(*bounds),
     "concatenate": lambda instr, *arguments: xb.Op.concat_in_dim(arguments[:-1], arguments[-1]),
     "pad": lambda instr, x, value, widths: x.pad(value, widths),
+    "update": lambda instr, x, part, starts: x.dynamic_update_slice(
+        part, [_scalar(x.builder(), start, torch.int64) for start in starts]
+    ),
     "reverse": lambda instr, x, dims: x.rev(dims),
     "reduce": _reduce,
     "cumsum": _cumsum,

@@ -12,6 +12,8 @@ from opaque_backend.graph.array import Array, concatenate, emit, full, iota, is_
 from opaque_backend.graph.rules.indexing import take
 from opaque_backend.graph.rules.registry import aten, prims, rule
 
+_MIN_PARTS = 32
+
 
 @rule(aten.alias, aten.detach, aten.clone, aten.lift_fresh, aten.lift_fresh_copy)
 @rule(prims.view_of, prims.clone, prims.copy_strided)
@@ -144,6 +146,17 @@ def _among_zeros(part: Array, dim: int, size: Any, first: Any, step: int) -> Arr
     return part.pad({dim: (first, size - last - 1, step - 1)}, 0)
 
 
+def _is_small_part(x: Array, dim: int, first: Any, count: Any) -> bool:
+    """A selection fuses, but a loop of them would pass over the whole array on each turn."""
+    known = all(isinstance(size, int) for size in (*x.shape, first, count))
+    return known and count * _MIN_PARTS <= x.shape[dim]
+
+
+def _updated(x: Array, part: Array, dim: int, first: int) -> Array:
+    starts = tuple(first if axis == dim else 0 for axis in range(x.ndim))
+    return emit("update", [x, part], x.shape, x.dtype, starts)
+
+
 @rule(aten.slice_scatter)
 def slice_scatter(
     x: Array, source: Array, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
@@ -155,6 +168,8 @@ def slice_scatter(
     source = source.to(x.dtype).expand(x.resized(dim, count))
     if statically_known_true(count == size):
         return source
+    if step == 1 and _is_small_part(x, dim, first, count):
+        return _updated(x, source, dim, first)
     index = iota(x.shape, dim)
     inside = (index >= first) & (index <= first + (count - 1) * step)
     if step > 1:
@@ -165,6 +180,9 @@ def slice_scatter(
 @rule(aten.select_scatter)
 def select_scatter(x: Array, source: Array, dim: int, index: Any) -> Array:
     index = index + x.shape[dim] if index < 0 else index
+    if _is_small_part(x, x.axis(dim), index, 1):
+        row = source.to(x.dtype).reshape(x.resized(x.axis(dim), 1))
+        return _updated(x, row, x.axis(dim), index)
     spread = source.to(x.dtype).spread(x.shape, x.others([x.axis(dim)]))
     return where(iota(x.shape, x.axis(dim)).eq(index), spread, x)
 
