@@ -105,3 +105,30 @@ def test_depthwise_kernel_gradient_adds_up_rows_before_it_sums(size, folded, low
     kernel = torch.randn(32, 1, 3, 3, requires_grad=True)
     text = optimised(model, x / 8, kernel, folder=tmp_path, lowerer=lowerer, tolerance=1e-4)
     assert f"f32[2,{folded},32]" in text
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int32], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((20_011,), 0), ((3, 700, 9), 1), ((6000, 3), 1), ((64, 300), 0)], ids=str
+)
+def test_long_running_sums_go_in_blocks(shape, dim, dtype, lowerer, tmp_path):
+    # Whole numbers sum exactly in any order.
+    x = torch.randint(-9, 10, shape).to(dtype)
+    if dtype.is_floating_point:
+        x.view(-1)[[15_000, 16_001, 17_002]] = torch.tensor([torch.inf, torch.nan, -torch.inf]).to(
+            x
+        )
+    text = optimised(lambda x: x.cumsum(dim), x, folder=tmp_path, lowerer=lowerer, tolerance=0)
+    assert "reduce-window(" not in text
+
+
+@pytest.mark.parametrize("right_swapped", [False, True])
+@pytest.mark.parametrize("left_swapped", [False, True])
+def test_many_tiny_matrices_multiply_term_by_term(left_swapped, right_swapped, lowerer, tmp_path):
+    def model(left, right):
+        return (left.mT if left_swapped else left) @ (right.mT if right_swapped else right)
+
+    left = torch.randn(100, *((4, 3) if left_swapped else (3, 4)), requires_grad=True)
+    right = torch.randn(100, *((2, 4) if right_swapped else (4, 2)), requires_grad=True)
+    text = optimised(model, left, right, folder=tmp_path, lowerer=lowerer)
+    assert "multiply(" in text and " dot(" not in text

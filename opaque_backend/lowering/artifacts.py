@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import Primitive
 from jax.extend.mlir import (
     deserialize_portable_artifact,
@@ -170,12 +171,29 @@ def retype(function: Any) -> None:
             del function.attributes[name]
 
 
+def _absorb_padding(window: Any) -> None:
+    """torch-xla's builder cannot pad a window. XLA then misses a running sum, and is quadratic."""
+    x, *_, start = window.operands
+    pad = x.owner.opview if isinstance(x, ir.OpResult) else None
+    if not isinstance(pad, stablehlo.PadOp) or len(window.results) > 1 or any(window.padding or ()):
+        return
+    spaced = any(pad.interior_padding) or any(n > 1 for n in window.base_dilations or ())
+    if pad.padding_value == start and not spaced:
+        edges: Any = np.transpose([list(pad.edge_padding_low), list(pad.edge_padding_high)]).copy()
+        window.operands[0] = pad.operand
+        window.padding = ir.DenseIntElementsAttr.get(edges, context=window.context)
+        if not any(pad.result.uses):
+            pad.erase()
+
+
 def _merge(ctx: Any, *operands: Any, artifact: bytes, results: Any, precision: str) -> Any:
     context = ctx.module_context
     module = deserialize_portable_artifact(artifact, context.context)
     flatten(module)
-    for op in operations(module) if precision else ():
-        if op.name == "stablehlo.dot_general":
+    for op in operations(module):
+        if op.name == "stablehlo.reduce_window":
+            _absorb_padding(op.opview)
+        elif op.name == "stablehlo.dot_general" and precision:
             both = [stablehlo.PrecisionAttr.get(precision.upper())] * 2
             op.attributes["precision_config"] = ir.ArrayAttr.get(both)
     signature = main_function(module).type

@@ -1,5 +1,6 @@
 """Matrix products in the forms that XLA's fast CPU kernel takes."""
 
+import functools
 import math
 from typing import Any
 
@@ -20,6 +21,7 @@ _MAX_TRANSPOSED_ELEMENTS = 1 << 19
 # How often the product must read each element for a transpose to pay.
 _MIN_TRANSPOSE_REUSE = 32
 _MIN_STORED_PRODUCTS = 1 << 18
+_FEW_TERMS, _MAX_TINY_ELEMENTS, _MIN_TINY_MATRICES = range(2, 9), 64, 64
 
 
 def _swapped(matrices: Any, *later: Any) -> Any:
@@ -42,7 +44,10 @@ def faster_product(dot: Any) -> Any:
     leading = batch == numbers.rhs_batching_dimensions == list(range(type.rank - 2))
     if not (matrices and leading and isinstance(type.element_type, ir.F32Type)):
         return None
-    *_, rows, columns = type.shape
+    *stack, rows, columns = type.shape
+    tiny = lhs.type.shape[left[0]] in _FEW_TERMS and 1 < rows * columns <= _MAX_TINY_ELEMENTS
+    if tiny and math.prod(stack) >= _MIN_TINY_MATRICES:
+        return _term_by_term(type, (lhs, left[0]), (rhs, right[0]))
     narrow = multiplies_bfloat16() and _as_bfloat16(lhs) and _as_bfloat16(rhs)
     if narrow:
         lhs, rhs = _as_bfloat16(lhs), _as_bfloat16(rhs)
@@ -65,6 +70,22 @@ def faster_product(dot: Any) -> Any:
         twice = _along_rows(stored(stablehlo.concatenate([lhs, lhs], 0)), rhs, right)
         return stablehlo.slice(stored(twice), [0, 0], type.shape, [1, 1])
     return _along_rows(lhs, rhs, right)
+
+
+def _term_by_term(type: Any, *factors: tuple[Any, int]) -> Any:
+    """XLA may start a kernel for each tiny matrix. Each factor comes with its summed dimension."""
+    *batch, rows, columns = range(type.rank)
+    sides = []
+    for (factor, summed), free in zip(factors, (rows, columns), strict=True):
+        shape, once = factor.type.shape, stored(factor)
+        places = [*batch, rows, columns] if summed != free else [*batch, columns, rows]
+        starts, limits, terms = [0] * type.rank, list(shape), []
+        for at in range(shape[summed]):
+            starts[summed], limits[summed] = at, at + 1
+            term = stablehlo.slice(once, starts, limits, [1] * type.rank)
+            terms.append(stablehlo.broadcast_in_dim(type, term, places))
+        sides.append(terms)
+    return stored(functools.reduce(stablehlo.add, map(stablehlo.multiply, *sides)))
 
 
 def _along_rows(lhs: Any, rhs: Any, right: list[int]) -> Any:

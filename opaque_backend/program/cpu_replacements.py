@@ -6,34 +6,43 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func, stablehlo
 
+from opaque_backend.program import cpu_trigonometry
+from opaque_backend.program.barriers import made_by
 from opaque_backend.program.cpu_convolutions import Geometry, faster_form
-from opaque_backend.program.cpu_sines import wave
+from opaque_backend.program.cpu_scans import running_sums
 from opaque_backend.runtime.client import lowered_for_cpu
 
-_MIN_WAVE_ELEMENTS = 1 << 14
-_DTYPES = {"f32": np.float32, "f64": np.float64}
+_MIN_ELEMENTS = 1 << 14
+_FLOATS = {"f32": np.float32, "f64": np.float64}
+_DTYPES = _FLOATS | {"i32": np.int32, "i64": np.int64}
+_VECTORISED = {
+    "sine": cpu_trigonometry.sine,
+    "cosine": cpu_trigonometry.cosine,
+    "tan": cpu_trigonometry.tangent,
+    "atan2": cpu_trigonometry.arctangent,
+}
 
 
 def replacements(module: Any) -> dict[str, Any]:
     """A rewrite for each such op. Equal ops share one function."""
-    functions: dict[str, Any] = {}
+    names: dict[str, Any] = {}
 
     def replaced(choose: Any, op: Any) -> Any:
+        if (function := choose(op)) is None:
+            return None
         attributes = [f"{name} {op.attributes[name]}" for name in op.attributes]
         key = str([op.operation.name, *attributes, *(value.type for value in op.operands)])
-        if key not in functions:
-            function = choose(op)
-            functions[key] = function and _merged(module, function, op)
-        name = functions[key]
-        return (
-            None if name is None else func.CallOp([op.result.type], name, list(op.operands)).result
-        )
+        if key not in names:
+            names[key] = _merged(module, function, op)
+        return func.CallOp([op.result.type], names[key], list(op.operands)).result
 
-    choices = {"convolution": _convolution, "sine": _wave, "cosine": _wave}
+    choices = {"convolution": _convolution, "reduce_window": _cumsum, "power": _power}
+    choices |= {name: functools.partial(_for_long_float32, f) for name, f in _VECTORISED.items()}
     return {name: functools.partial(replaced, choose) for name, choose in choices.items()}
 
 
@@ -50,7 +59,7 @@ def _merged(module: Any, function: Any, op: Any) -> Any:
 def _convolution(op: Any) -> Any:
     type, numbers = op.result.type, stablehlo.ConvDimensionNumbers(op.dimension_numbers)
     *window, _, _ = op.rhs.type.shape
-    axes, known = list(range(len(window))), str(type.element_type) in _DTYPES
+    axes, known = list(range(len(window))), str(type.element_type) in _FLOATS
     # A user's lowering may order the dimensions in any way.
     images = numbers.input_spatial_dimensions, numbers.output_spatial_dimensions
     firsts = numbers.input_batch_dimension, numbers.output_batch_dimension
@@ -71,8 +80,44 @@ def _convolution(op: Any) -> Any:
     return faster_form(x, weights, op.feature_group_count.value, geometry)
 
 
-def _wave(op: Any) -> Any:
-    type, cosine = op.result.type, isinstance(op, stablehlo.CosineOp)
-    if not isinstance(type.element_type, ir.F32Type) or math.prod(type.shape) < _MIN_WAVE_ELEMENTS:
+def _constant(value: Any) -> Any:
+    """The number that fills it, or None."""
+    while made_by(value) == "broadcast_in_dim":
+        value = value.owner.operands[0]
+    if made_by(value) != "constant" or not value.owner.attributes["value"].is_splat:
         return None
-    return functools.partial(wave, cosine)
+    return value.owner.attributes["value"].get_splat_value().value
+
+
+def _cumsum(op: Any) -> Any:
+    if len(op.results) > 1 or str(op.result.type.element_type) not in _DTYPES:
+        return None
+    (x, start), window, body = op.operands, list(op.window_dimensions), op.body.blocks[0]
+    shape, (combine, *rest) = x.type.shape, body.operations
+    adds = combine.name == "stablehlo.add" and set(combine.operands) == set(body.arguments)
+    steps = (op.window_strides, op.base_dilations, op.window_dilations)
+    plain = len(rest) == 1 and all(set(given or [1]) == {1} for given in steps)
+    if not (adds and plain and _constant(start) == 0 and math.prod(shape) >= _MIN_ELEMENTS):
+        return None
+    dim = window.index(max(window))
+    whole = math.prod(window) == window[dim] == shape[dim]
+    trails = list(op.padding or ()) == [edge for size in window for edge in (size - 1, 0)]
+    return functools.partial(running_sums, dim) if whole and trails else None
+
+
+def _for_long_float32(function: Any, op: Any) -> Any:
+    type = op.result.type
+    suits = isinstance(type.element_type, ir.F32Type) and math.prod(type.shape) >= _MIN_ELEMENTS
+    return function if suits else None
+
+
+def _power(op: Any) -> Any:
+    """Of a constant base, as in `exp2`, `log2` and `log10`."""
+    function = _for_long_float32(_by_logarithm, op)
+    return function if function and 1 < (_constant(op.lhs) or 0) < math.inf else None
+
+
+def _by_logarithm(base: Any, exponent: Any) -> Any:
+    """In float64, so that whole powers round to themselves."""
+    logarithm = lax.log(base[(0,) * base.ndim].astype(np.float64))
+    return lax.exp(exponent.astype(np.float64) * logarithm).astype(base.dtype)
