@@ -70,6 +70,19 @@ def test_island_sees_eagers_strides(view):
     assert seen[:2] == seen[2:]
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_results_keep_channels_last_where_eagers_kernels_do(layout, dynamic):
+    def model(x):
+        rolls = x.roll(1, 2), torch.roll(x, shifts=(1, 2), dims=(0, 1)), x.roll(3)
+        modes = "constant", "reflect", "replicate"
+        pads = [torch.nn.functional.pad(x, (1, 2, 0, 1), mode) for mode in modes]
+        return rolls, pads, torch.channel_shuffle(x, 2)
+
+    x = torch.randn(2, 4, 5, 6).to(memory_format=layout)
+    check(model, x, dynamic=dynamic, islands=None if dynamic else ())
+
+
 def test_results_have_eagers_aliasing():
     def model(x):
         y = x.sin()

@@ -310,9 +310,46 @@ def test_long_sines_are_as_precise_as_eager(reach):
     x[100::1000] = math.nan
     near_zeros = torch.arange(-5000, 5000) * (math.pi / 2)
     x = torch.cat([x, near_zeros, torch.tensor([0.0, -0.0, math.nan])])
-    results = compiled(lambda x: (x.sin(), x.cos()))(x)
-    assert_same(results, (x.sin(), x.cos()), rtol=2.4e-7, atol=0)
+    results = compiled(lambda x: (x.sin(), x.cos(), x.tan()))(x)
+    assert_same(results, (x.sin(), x.cos(), x.tan()), rtol=2.4e-7, atol=0)
     assert results[0][-3:-1].signbit().tolist() == [False, True]
+
+
+def test_long_arctangents_are_as_precise_as_eager(lowerer):
+    def model(y, x):
+        return torch.atan2(y, x), y.atan(), y.asin(), y.acos()
+
+    values = torch.cat([torch.tensor(SPECIALS), torch.randn(150), torch.logspace(-7, 7, 50)])
+    y, x = (grid.clamp_min(-math.inf) for grid in torch.meshgrid(values, values, indexing="ij"))
+    results = compiled(model, lowerer=lowerer)(y, x)
+    assert_same(results, model(y, x), rtol=3.6e-7, atol=1e-37)
+    numbers = ~results[0].isnan()
+    assert torch.equal(results[0].signbit()[numbers], y.signbit()[numbers])
+
+
+def test_long_powers_and_logarithms_of_whole_exponents_are_exact(lowerer):
+    def model(x, binary, decimal):
+        return x.exp2(), 10**x, binary.log2(), decimal.log10()
+
+    whole = torch.arange(-30.0, 31).repeat(300)
+    inputs = whole, whole.exp2(), (10 ** whole.double()).float()
+    exact = [result.float() for result in model(*(x.double() for x in inputs))]
+    run = compiled(model, lowerer=lowerer)
+    assert_same(run(*inputs), [*exact[:2], whole, whole], rtol=0, atol=0)
+    odd = torch.cat([torch.tensor(SPECIALS), torch.randn(len(whole) - len(SPECIALS)) * 8])
+    assert_same(run(odd, odd, odd), model(odd, odd, odd), rtol=3.6e-7, atol=1e-37)
+
+
+@pytest.mark.parametrize("dim", [0, 1, -1])
+def test_gradient_of_a_running_product_with_zeros(dim, lowerer):
+    x = torch.randn(6, 40, 5)
+    x[torch.rand(x.shape) < 0.1] = 0
+
+    def model(x):
+        return x.cumprod(dim) + torch.cumprod(x / 2, dim=dim)
+
+    programs = check(model, x.requires_grad_(), islands=None, lowerer=lowerer)
+    assert set(programs.ops) == {"aten::cumprod"} and len(programs.ops) <= 4
 
 
 @pytest.mark.parametrize("op", [torch.scatter, torch.scatter_add])

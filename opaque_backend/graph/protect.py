@@ -1,4 +1,4 @@
-"""Rewrites the nodes that AOTAutograd would otherwise run or dissolve."""
+"""Rewrites the nodes that AOTAutograd would otherwise run, dissolve or trace badly."""
 
 import types
 from typing import Any
@@ -8,10 +8,14 @@ from torch import fx
 
 from opaque_backend import private
 from opaque_backend.graph import opaque, resize
+from opaque_backend.graph.cumprod import cumprod
 from opaque_backend.graph.einsum import einsum
+from opaque_backend.graph.formats import KEEPING_FORMAT
 from opaque_backend.graph.ir import leaves, mapped
 
 _TRACEABLE_MODULES = ("torch", "operator", "_operator", "math", "builtins", "opaque_backend")
+# A name is that of a tensor's method.
+_STAND_INS = KEEPING_FORMAT | {torch.einsum: einsum, torch.cumprod: cumprod, "cumprod": cumprod}
 
 
 def protect(module: fx.GraphModule, resizes: bool = False) -> None:
@@ -22,19 +26,19 @@ def protect(module: fx.GraphModule, resizes: bool = False) -> None:
         targets = {
             node: _protected(node, resizes)
             for node in part.graph.nodes
-            if node.op == "call_function"
+            if node.op in ("call_function", "call_method")
         }
         changed = {node: target for node, target in targets.items() if target is not node.target}
         for node, target in changed.items():
-            node.target = target
+            node.op, node.target = "call_function", target
         if changed:
             part.recompile()
 
 
 def _protected(node: fx.Node, resizes: bool) -> Any:
     target: Any = node.target
-    if target is torch.einsum:
-        return einsum
+    if target in _STAND_INS:
+        return _STAND_INS[target]
     if target is torch.nn.functional.interpolate and resizes:
         return resize.interpolate
     if isinstance(target, private.HigherOrderOperator):
