@@ -165,6 +165,30 @@ def test_large_resize_runs_in_aten_unless_all_must_be_lowered(settings):
     check(model, x, require_full_compilation=True, tolerance=1e-4)
 
 
+@pytest.mark.parametrize("mode", ["nearest", "trilinear"])
+def test_large_volume_is_resized_in_aten(mode):
+    x, op = torch.randn(2, 8, 8, 9, 10, requires_grad=True), f"aten::upsample_{mode}3d"
+    programs = check(nn.Upsample(scale_factor=2, mode=mode), x, islands=None, tolerance=1e-4)
+    assert programs.ops == [op, f"{op}_backward"]
+
+
+@pytest.mark.parametrize("size", [6, 32])
+def test_only_large_samplings_and_uneven_poolings_run_in_aten(size):
+    def model(x, grid):
+        return F.grid_sample(x, grid, align_corners=False), F.adaptive_avg_pool2d(x, 5)
+
+    x, grid = torch.randn(2, 8, size, size), torch.rand(2, size, size, 2) * 2.2 - 1.1
+    islands = ["aten::grid_sampler_2d", "aten::_adaptive_avg_pool2d"] * (size > 6)
+    check(model, x, grid, islands=islands)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_gradient_of_a_single_small_volume_stays_in_xla(batch):
+    x = torch.randn(batch, 8, 10, 10, 10, requires_grad=True)
+    programs = check(nn.Conv3d(8, 8, 3, padding=1), x, islands=None, tolerance=1e-4)
+    assert ("aten::convolution_backward" in programs.ops) == (batch > 1)
+
+
 @pytest.mark.parametrize(
     ("layer", "shape"),
     [(nn.Conv1d(32, 32, 3, 2), (2, 32, 400)), (nn.Conv2d(3, 64, 8, 8), (2, 3, 64, 64))],

@@ -191,10 +191,15 @@ def test_positions_mix_with_their_own_transpose():
 
 
 @pytest.mark.parametrize("window", [8, 9])
-def test_gradient_of_a_large_pooling_window_is_an_island(window):
+def test_large_pooling_window_and_its_gradient_are_islands(window):
     x = torch.randn(2, 3, 2 * window, 2 * window, requires_grad=True)
-    islands = ["aten::_adaptive_avg_pool2d_backward"] * (window > 8)
-    check(nn.AdaptiveAvgPool2d(2), x, islands=islands)
+    islands = ["aten::avg_pool2d", "aten::avg_pool2d_backward"] * (window > 8)
+    check(nn.AvgPool2d(window), x, islands=islands)
+
+
+def test_gradient_of_even_adaptive_pooling_is_a_broadcast():
+    _, backward = check(nn.AdaptiveAvgPool2d((2, 3)), torch.randn(2, 3, 20, 33, requires_grad=True))
+    assert "pad" not in stablehlo_ops(backward.as_text())
 
 
 def test_slope_of_silu_is_left_to_the_backward_graph():
@@ -244,3 +249,50 @@ def test_reads_see_the_writes_that_they_overlap(order, dtype, lowerer):
 
     x, y = (torch.randn(2, 64, 64, 64) * 2).round().to(dtype)
     assert "dynamic_update_slice" in check(model, x, y, lowerer=lowerer).text
+
+
+def test_running_sum_pads_its_own_window(lowerer):
+    """Only so does XLA see a running sum, and take linear time."""
+    lowered = stablehlo_ops(check(lambda x: x.cumsum(1), torch.randn(3, 50), lowerer=lowerer).text)
+    assert "reduce_window" in lowered and "pad" not in lowered
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate"])
+@pytest.mark.parametrize("widths", [(2, 3), (0, 5, 4, 1), (1, 1, 0, 0, 3, 2)], ids=str)
+@pytest.mark.parametrize("swapped", [False, True])
+def test_edge_padding_copies_slices(mode, widths, swapped, lowerer):
+    x = torch.randn(2, 3, *[4, 5, 6][-len(widths) // 2 :])
+    x = x.movedim(1, -1).contiguous().movedim(-1, 1) if swapped else x
+    programs = check(lambda x: F.pad(x * 2, widths, mode), x.requires_grad_(), lowerer=lowerer)
+    assert not {"gather", "scatter"} & set(stablehlo_ops(programs.text))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.pad(x, (2, 1, 1, 3), "reflect"),
+        lambda x: F.pad(x, (2, 1, 0, 3), "replicate"),
+        lambda x: F.pad(x, (-1, 2), "reflect"),
+        lambda x: x.roll(2, -1),
+        lambda x: x.unfold(2, 3, 2).sum(-1),
+        lambda x: x.cumsum(1),
+    ],
+)
+def test_moves_along_a_dimension_export_for_any_size(function):
+    class Model(nn.Module):
+        def forward(self, x):
+            return function(x)
+
+    sizes = {dim: torch.export.Dim(f"size{dim}", min=6) for dim in (1, 2)}
+    program = ob.export(Model(), (torch.randn(2, 8, 9),), dynamic_shapes=(sizes,))
+    assert not program.islands
+    for x in (torch.randn(2, 6, 13), torch.randn(2, 11, 8)):
+        torch.testing.assert_close(program(x), function(x))
+
+
+def test_rolls_and_windows_copy_slices(lowerer):
+    def model(x):
+        rolls = [x.roll(shifts, (0, -1)) for shifts in [(1, -3), (0, 25), (-4, 11)]]
+        return rolls, [x.unfold(1, *window) * 2 for window in [(4, 2), (5, 3), (2, 4), (11, 1)]]
+
+    assert "gather" not in stablehlo_ops(check(model, torch.randn(4, 11), lowerer=lowerer).text)

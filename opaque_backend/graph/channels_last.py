@@ -27,6 +27,12 @@ _INDIFFERENT = {*TRAINING_NORMS} | {
         *("max_pool2d_with_indices", "max_pool2d_with_indices_backward", "avg_pool2d"),
         *("avg_pool2d_backward", "constant_pad_nd", "mean", "sum", "hardtanh", "hardswish"),
         *("hardsigmoid", "leaky_relu", "hardtanh_backward", "threshold_backward"),
+        *(
+            f"{kind}_pad{axes}d{suffix}"
+            for kind in ("reflection", "replication")
+            for axes in (1, 2, 3)
+            for suffix in ("", "_backward")
+        ),
     )
 }
 

@@ -43,12 +43,15 @@ FASTER_IN_ATEN = "faster in ATen"
 _MIN_CONVOLUTION_PRODUCTS = 1 << 18
 _MIN_BFLOAT16_PRODUCTS = 1 << 22
 _MIN_SORTED_ELEMENTS = 1 << 10
+_MIN_GATHERED_ELEMENTS = 1 << 14
 # What can be copied into XLA in the time that it saves on a convolution that suits it.
 _BYTES_PER_CONVOLUTION, _BYTES_PER_PRODUCT = 200_000, 0.01
 # XLA runs a smaller convolution in less time than ATen takes to start it.
 _MIN_DETOUR_PRODUCTS = 1 << 21
 # A depthwise kernel's gradient reads the image once for each.
 _MAX_GRADIENT_TAPS = 9
+# Up to this product of channels, depth and height, ATen keeps a single volume from oneDNN.
+_MAX_SLOW_VOLUME = 20480
 # ATen's attention works in blocks. XLA's builds every score, which above this leaves the cache.
 _MAX_SCORE_BYTES = 1 << 23
 _INFERENCE_NORM = "aten::_native_batch_norm_legit_no_training"
@@ -197,6 +200,12 @@ def _faster_in_aten(call: Call) -> bool:
             return large and type.dtype == torch.bfloat16 and multiplies_bfloat16()
         case "sort":
             return bool(math.prod(shape("self")) >= _MIN_SORTED_ELEMENTS)
+        case "grid_sampler_2d":
+            return math.prod(call.result.tensor.shape) >= _MIN_GATHERED_ELEMENTS
+        case "_adaptive_avg_pool2d":
+            sizes = zip(shape("self"), call.result.tensor.shape, strict=True)
+            uneven = any(count and size % count for size, count in sizes)
+            return uneven and math.prod(shape("self")) >= _MIN_GATHERED_ELEMENTS
         case "topk":
             # It also breaks ties as eager does.
             return True
@@ -209,6 +218,9 @@ def _suits_xla(convolution: Call) -> bool:
     if kernel[:2] == (groups, 1) and groups > 1:
         return math.prod(kernel[2:]) <= (MAX_TAPS if forward else _MAX_GRADIENT_TAPS)
     if len(kernel) == 3 or _is_mostly_kernel(convolution):
+        return True
+    batch, *volume, _ = given["input"].tensor.shape
+    if not forward and len(kernel) == 5 and batch == 1 and math.prod(volume) <= _MAX_SLOW_VOLUME:
         return True
     return is_tiled(kernel, given["stride"], given["dilation"], groups)
 

@@ -9,12 +9,12 @@ import torch
 from opaque_backend.graph.ir import Call
 from opaque_backend.graph.rules.windows import per_axis
 
-_MODES = ("nearest", "bilinear", "bicubic")
+_MODES = {4: ("nearest", "bilinear", "bicubic"), 5: ("nearest", "trilinear")}
 _MIN_ELEMENTS = 1 << 16
 
 
-def _kernel(mode: str, suffix: str = "") -> Any:
-    return getattr(torch.ops.aten, f"upsample_{mode}2d{suffix}").default
+def _kernel(mode: str, size: list[int], suffix: str = "") -> Any:
+    return getattr(torch.ops.aten, f"upsample_{mode}{len(size)}d{suffix}").default
 
 
 def _settings(mode: str, align_corners: bool, scales: list[float] | None) -> list[Any]:
@@ -25,7 +25,7 @@ def _settings(mode: str, align_corners: bool, scales: list[float] | None) -> lis
 def _resize(
     x: torch.Tensor, size: list[int], mode: str, align_corners: bool, scales: list[float] | None
 ) -> torch.Tensor:
-    return _kernel(mode)(x, size, *_settings(mode, align_corners, scales))
+    return _kernel(mode, size)(x, size, *_settings(mode, align_corners, scales))
 
 
 def _remember(ctx: Any, inputs: Any, output: Any) -> None:
@@ -34,7 +34,8 @@ def _remember(ctx: Any, inputs: Any, output: Any) -> None:
 
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     size, mode, *rest = ctx.arguments
-    return _kernel(mode, "_backward")(grad, size, ctx.shape, *_settings(mode, *rest)), *[None] * 4
+    kernel = _kernel(mode, size, "_backward")
+    return kernel(grad, size, ctx.shape, *_settings(mode, *rest)), *[None] * 4
 
 
 _resize.register_fake(_resize._init_fn)
@@ -54,17 +55,18 @@ def interpolate(
     dissolved = torch.nn.functional.interpolate(input, *settings)
     factors = scale_factor if isinstance(scale_factor, list | tuple) else [scale_factor or 1]
     if (
-        mode not in _MODES
+        mode not in _MODES.get(input.dim(), ())
         or recompute_scale_factor
         or antialias
-        or (input.dim(), input.dtype) != (4, dissolved.dtype)
+        or input.dtype != dissolved.dtype
         or not input.is_floating_point()
         or not all(isinstance(n, int | float) for n in (*input.shape, *dissolved.shape, *factors))
         or math.prod(dissolved.shape) < _MIN_ELEMENTS
     ):
         return dissolved
-    scales = None if scale_factor is None else list(map(float, per_axis(factors, 2)))
-    return _resize(input, list(dissolved.shape[2:]), mode, bool(align_corners), scales)
+    size = list(dissolved.shape[2:])
+    scales = None if scale_factor is None else list(map(float, per_axis(factors, len(size))))
+    return _resize(input, size, mode, bool(align_corners), scales)
 
 
 def is_wrapper(call: Call) -> bool:
@@ -73,5 +75,5 @@ def is_wrapper(call: Call) -> bool:
 
 def unwrapped(call: Call) -> Call:
     x, size, mode, *rest = call.args
-    kernel, args = _kernel(mode), (x, size, *_settings(mode, *rest))
+    kernel, args = _kernel(mode, size), (x, size, *_settings(mode, *rest))
     return dataclasses.replace(call, name=kernel._schema.name, target=kernel, args=args)

@@ -105,11 +105,23 @@ def _with_even_windows(pool: Any, x: Array, counts: Sequence[int], *leading: Arr
     return pool(len(counts), *leading, x, [size // count for size, count in pairs])
 
 
+def _tiles(x: Array, kernel: Sequence[int]) -> list[Any]:
+    """The shape with each pooled dimension as a count of tiles and their width."""
+    pairs = zip(x.shape[-len(kernel) :], kernel, strict=True)
+    return [*x.shape[: -len(kernel)], *(n for size, width in pairs for n in (size // width, width))]
+
+
 def _tile_means(axes: int, x: Array, kernel: Sequence[int]) -> Array:
-    pairs = zip(x.shape[-axes:], kernel, strict=True)
-    tiles = [part for size, width in pairs for part in (size // width, width)]
-    tiled = x.widened().reshape([*x.shape[:-axes], *tiles])
+    tiled = x.widened().reshape(_tiles(x, kernel))
     return mean_over(tiled, range(x.ndim - axes + 1, tiled.ndim, 2), keepdim=False).to(x.dtype)
+
+
+def _over_tiles(axes: int, grad: Array, x: Array, kernel: Sequence[int]) -> Array:
+    """The transpose of `_tile_means`."""
+    tiles, first = _tiles(x, kernel), x.ndim - axes
+    shares = grad.widened() / math.prod(kernel)
+    spread = shares.spread(tiles, [*range(first), *range(first, len(tiles), 2)])
+    return spread.reshape(x.shape).to(x.dtype)
 
 
 rule(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)(
@@ -119,4 +131,4 @@ rule(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)(
 
 @rule(aten._adaptive_avg_pool2d_backward)
 def adaptive_average_pool_backward(grad: Array, x: Array) -> Any:
-    return _with_even_windows(average_pool_backward, x, grad.shape[-2:], grad)
+    return _with_even_windows(_over_tiles, x, grad.shape[-2:], grad)

@@ -13,6 +13,7 @@ from opaque_backend.graph.rules.indexing import take
 from opaque_backend.graph.rules.registry import aten, prims, rule
 
 _MIN_PARTS = 32
+_MAX_STEPS_PER_WINDOW = 16
 
 
 @rule(aten.alias, aten.detach, aten.clone, aten.lift_fresh, aten.lift_fresh_copy)
@@ -127,6 +128,16 @@ def flip(x: Array, dims: Sequence[int]) -> Array:
     return emit("reverse", [x], x.shape, x.dtype, tuple(sorted(map(x.axis, dims))))
 
 
+@rule(aten.roll.default)
+def roll(x: Array, shifts: Sequence[Any], dims: Sequence[int] = ()) -> Any:
+    if not dims or not x.ndim or not all(isinstance(n, int) for n in (*x.shape, *shifts)):
+        return NotImplemented
+    for shift, dim in zip(shifts, map(x.axis, dims), strict=True):
+        if wrapped := shift % max(x.shape[dim], 1):
+            x = concatenate(split(x, [x.shape[dim] - wrapped, wrapped], dim)[::-1], dim)
+    return x
+
+
 @rule(aten.constant_pad_nd)
 def constant_pad(x: Array, pad: Sequence[Any], value: Any = 0) -> Array:
     pairs = zip(pad[::2], pad[1::2], strict=True)
@@ -233,6 +244,17 @@ def unfold(x: Array, dim: int, size: int, step: int) -> Array:
     if not x.ndim:
         return x.expand([size])
     dim = x.axis(dim)
-    windows = [(x.shape[dim] - size) // step + 1, size]
-    taken = take(x, dim, iota(windows, 0) * step + iota(windows, 1))
+    count, steps = (x.shape[dim] - size) // step + 1, math.ceil(size / step)
+    if steps not in range(1, _MAX_STEPS_PER_WINDOW + 1) or not isinstance(count, int):
+        taken = take(x, dim, iota([count, size], 0) * step + iota([count, size], 1))
+    else:
+        # Each window is a few whole steps, so its runs are copied and not gathered.
+        rows = count + steps - 1
+        whole = x.pad({dim: (0, rows * step - x.shape[dim], 0)}, 0)
+        whole = whole.reshape(x.resized(dim, rows, step))
+        runs = [
+            whole.slice(dim, at, count).slice(dim + 1, 0, min(step, size - at * step))
+            for at in range(steps)
+        ]
+        taken = concatenate(runs, dim + 1)
     return taken.transpose([*taken.others([dim + 1]), dim + 1])
