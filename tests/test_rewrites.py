@@ -296,3 +296,16 @@ def test_rolls_and_windows_copy_slices(lowerer):
         return rolls, [x.unfold(1, *window) * 2 for window in [(4, 2), (5, 3), (2, 4), (11, 1)]]
 
     assert "gather" not in stablehlo_ops(check(model, torch.randn(4, 11), lowerer=lowerer).text)
+
+
+@pytest.mark.parametrize("whole_is_read", [False, True])
+def test_loop_over_an_outer_product_computes_a_slice_at_a_time(whole_is_read, lowerer):
+    def model(steps, rates, state):
+        decays = (steps[:, :, :, None] * rates[:, None]).exp()
+        for at in range(6):
+            state = decays[:, :, at] * state + 1
+        return state, decays.amax() if whole_is_read else None
+
+    inputs = torch.rand(6, 2, 300).permute(1, 2, 0), -torch.rand(300, 20), torch.rand(2, 300, 20)
+    lowered = stablehlo_ops(check(model, *inputs, lowerer=lowerer).text)
+    assert lowered.count("exponential") == (1 if whole_is_read else 6)
