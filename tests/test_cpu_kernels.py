@@ -132,3 +132,22 @@ def test_many_tiny_matrices_multiply_term_by_term(left_swapped, right_swapped, l
     right = torch.randn(100, *((2, 4) if right_swapped else (4, 2)), requires_grad=True)
     text = optimised(model, left, right, folder=tmp_path, lowerer=lowerer)
     assert "multiply(" in text and " dot(" not in text
+
+
+@pytest.mark.parametrize("width", [2, 4, 5])
+def test_points_are_transformed_term_by_term(width, lowerer, tmp_path):
+    x, weight = torch.randn(100, width), torch.randn(20, width)
+    text = optimised(
+        lambda *two: F.linear(*two).relu(), x, weight, folder=tmp_path, lowerer=lowerer
+    )
+    assert (" dot(" in text) == (width > 4)
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((40, 9, 50), 1), ((16, 600), 0), ((3000, 3), 1)])
+def test_short_sums_go_term_by_term(shape, dim, lowerer, tmp_path):
+    def model(x, weight):
+        return (x * weight).sum(dim), x.mean(dim)
+
+    x, weight = torch.randn(shape), torch.randn(shape[-1])
+    x.view(-1)[:3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    assert " reduce(" not in optimised(model, x, weight, folder=tmp_path, lowerer=lowerer)

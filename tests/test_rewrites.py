@@ -267,10 +267,18 @@ def test_edge_padding_copies_slices(mode, widths, swapped, lowerer):
     assert not {"gather", "scatter"} & set(stablehlo_ops(programs.text))
 
 
+@pytest.mark.parametrize("widths", [(2, 5), (0, 5, 4, 1), (-1, 2, 1, 0)], ids=str)
+def test_circular_padding_is_a_concatenation_unless_it_cuts(widths):
+    x = torch.randn(2, *[5, 6, 7][: len(widths) // 2 + 1]).movedim(1, -1).requires_grad_()
+    forward, _ = check(lambda x: F.pad(x * 2, widths, "circular"), x)
+    assert ("select" in stablehlo_ops(forward.as_text())) == (min(widths) < 0)
+
+
 @pytest.mark.parametrize(
     "function",
     [
         lambda x: F.pad(x, (2, 1, 1, 3), "reflect"),
+        lambda x: F.pad(x, (2, 1, 1, 3), "circular"),
         lambda x: F.pad(x, (2, 1, 0, 3), "replicate"),
         lambda x: F.pad(x, (-1, 2), "reflect"),
         lambda x: x.roll(2, -1),

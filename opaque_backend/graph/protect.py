@@ -8,14 +8,10 @@ from torch import fx
 
 from opaque_backend import private
 from opaque_backend.graph import opaque, resize
-from opaque_backend.graph.cumprod import cumprod
-from opaque_backend.graph.einsum import einsum
-from opaque_backend.graph.formats import KEEPING_FORMAT
 from opaque_backend.graph.ir import leaves, mapped
+from opaque_backend.graph.stand_ins import STAND_INS
 
 _TRACEABLE_MODULES = ("torch", "operator", "_operator", "math", "builtins", "opaque_backend")
-# A name is that of a tensor's method.
-_STAND_INS = KEEPING_FORMAT | {torch.einsum: einsum, torch.cumprod: cumprod, "cumprod": cumprod}
 
 
 def protect(module: fx.GraphModule, resizes: bool = False) -> None:
@@ -37,8 +33,8 @@ def protect(module: fx.GraphModule, resizes: bool = False) -> None:
 
 def _protected(node: fx.Node, resizes: bool) -> Any:
     target: Any = node.target
-    if target in _STAND_INS:
-        return _STAND_INS[target]
+    if target in STAND_INS:
+        return STAND_INS[target]
     if target is torch.nn.functional.interpolate and resizes:
         return resize.interpolate
     if isinstance(target, private.HigherOrderOperator):

@@ -21,7 +21,8 @@ _MAX_TRANSPOSED_ELEMENTS = 1 << 19
 # How often the product must read each element for a transpose to pay.
 _MIN_TRANSPOSE_REUSE = 32
 _MIN_STORED_PRODUCTS = 1 << 18
-_FEW_TERMS, _MAX_TINY_ELEMENTS, _MIN_TINY_MATRICES = range(2, 9), 64, 64
+_FEW_TERMS, _MAX_TINY_ELEMENTS, _MANY = range(2, 9), 64, 64
+_POINT_WIDTHS = range(2, 5)
 
 
 def _swapped(matrices: Any, *later: Any) -> Any:
@@ -44,9 +45,13 @@ def faster_product(dot: Any) -> Any:
     leading = batch == numbers.rhs_batching_dimensions == list(range(type.rank - 2))
     if not (matrices and leading and isinstance(type.element_type, ir.F32Type)):
         return None
-    *stack, rows, columns = type.shape
-    tiny = lhs.type.shape[left[0]] in _FEW_TERMS and 1 < rows * columns <= _MAX_TINY_ELEMENTS
-    if tiny and math.prod(stack) >= _MIN_TINY_MATRICES:
+    (*stack, rows, columns), inner = type.shape, lhs.type.shape[left[0]]
+    tiny = inner in _FEW_TERMS and 1 < rows * columns <= _MAX_TINY_ELEMENTS
+    if tiny and math.prod(stack) >= _MANY:
+        # XLA may start a kernel for each matrix.
+        return stored(_term_by_term(type, (lhs, left[0]), (rhs, right[0])))
+    if inner in _POINT_WIDTHS and left == [type.rank - 1] and rows >= _MANY:
+        # This is cheap enough to fuse with whatever reads it.
         return _term_by_term(type, (lhs, left[0]), (rhs, right[0]))
     narrow = multiplies_bfloat16() and _as_bfloat16(lhs) and _as_bfloat16(rhs)
     if narrow:
@@ -58,7 +63,6 @@ def faster_product(dot: Any) -> Any:
         # The fast kernel reads its left operand only along the sum.
         if min(rows, columns) == 1 or max(rows, columns) < _MIN_TRANSPOSE_REUSE:
             return None
-        inner = lhs.type.shape[-2]
         if right == left and columns * (inner + rows) < rows * inner:
             # The other operand and the result are less to transpose.
             return _swapped(_along_rows(_swapped(rhs, lhs), lhs, left))
@@ -73,7 +77,7 @@ def faster_product(dot: Any) -> Any:
 
 
 def _term_by_term(type: Any, *factors: tuple[Any, int]) -> Any:
-    """XLA may start a kernel for each tiny matrix. Each factor comes with its summed dimension."""
+    """Each factor comes with its summed dimension."""
     *batch, rows, columns = range(type.rank)
     sides = []
     for (factor, summed), free in zip(factors, (rows, columns), strict=True):
@@ -85,7 +89,7 @@ def _term_by_term(type: Any, *factors: tuple[Any, int]) -> Any:
             term = stablehlo.slice(once, starts, limits, [1] * type.rank)
             terms.append(stablehlo.broadcast_in_dim(type, term, places))
         sides.append(terms)
-    return stored(functools.reduce(stablehlo.add, map(stablehlo.multiply, *sides)))
+    return functools.reduce(stablehlo.add, map(stablehlo.multiply, *sides))
 
 
 def _along_rows(lhs: Any, rhs: Any, right: list[int]) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from jaxlib.mlir import ir
@@ -11,16 +12,44 @@ from opaque_backend.program.barriers import made_by, rounded_once, stored
 
 _MIN_FOLDED_ELEMENTS = 1 << 13
 _FOLDS = range(8, 2, -1)
+_MAX_TERMS, _MAX_ADJACENT_TERMS = 16, 4
 
 
-def faster_reduction(reduce: Any) -> None:
-    combine, *_ = reduce.body.blocks[0].operations
-    if len(reduce.results) > 1 or not isinstance(reduce.result.type.element_type, ir.FloatType):
-        return
+def faster_reduction(reduce: Any) -> Any:
+    combine, *rest = reduce.body.blocks[0].operations
+    if len(rest) > 1 or not isinstance(reduce.result.type.element_type, ir.FloatType):
+        return None
     if combine.name in ("stablehlo.maximum", "stablehlo.minimum"):
         rounded_once(reduce.operands[0])
+    elif combine.name == "stablehlo.add" and _has_few_terms(reduce):
+        return _term_by_term(reduce)
     elif combine.name == "stablehlo.add" and _multiplies_a_slice(reduce.operands[0]):
         _fold_rows(reduce)
+    return None
+
+
+def _has_few_terms(total: Any) -> bool:
+    shape, dims = total.operands[0].type.shape, list(total.dimensions)
+    limit = _MAX_ADJACENT_TERMS if len(shape) - 1 in dims else _MAX_TERMS
+    large = math.prod(shape) >= _MIN_FOLDED_ELEMENTS
+    return large and len(dims) == 1 and shape[dims[0]] <= limit
+
+
+def _term_by_term(total: Any) -> Any:
+    """The kernel for sums would first store what is broadcast, and is slow on short rows."""
+    (x, start), (dim,), type = total.operands, total.dimensions, total.result.type
+    terms = [stablehlo.reshape(type, part) for part in _parts(x, dim, x.type.shape[dim])]
+    return stored(
+        functools.reduce(stablehlo.add, terms, stablehlo.broadcast_in_dim(type, start, []))
+    )
+
+
+def _parts(x: Any, dim: int, count: int) -> Iterator[Any]:
+    shape = x.type.shape
+    starts, limits, rows = [0] * len(shape), list(shape), shape[dim] // count
+    for first in range(0, shape[dim], rows):
+        starts[dim], limits[dim] = first, first + rows
+        yield stablehlo.slice(x, starts, limits, [1] * len(shape))
 
 
 def _multiplies_a_slice(x: Any) -> bool:
@@ -35,10 +64,5 @@ def _fold_rows(total: Any) -> None:
     if len(shape) - 1 in dims or math.prod(shape) < _MIN_FOLDED_ELEMENTS:
         return
     for count, dim in ((n, dim) for n in _FOLDS for dim in dims if shape[dim] % n == 0):
-        rows, parts = shape[dim] // count, []
-        for first in range(0, shape[dim], rows):
-            starts, limits = [0] * len(shape), list(shape)
-            starts[dim], limits[dim] = first, first + rows
-            parts.append(stablehlo.slice(x, starts, limits, [1] * len(shape)))
-        total.operands[0] = stored(functools.reduce(stablehlo.add, parts))
+        total.operands[0] = stored(functools.reduce(stablehlo.add, _parts(x, dim, count)))
         return
