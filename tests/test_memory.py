@@ -47,6 +47,13 @@ def test_large_temporaries_use_spare_memory_from_many_threads():
         assert_same(list(pool.map(run, inputs)), list(map(model, inputs)), rtol=1e-3, atol=1e-3)
 
 
+def test_factor_that_a_product_broadcasts_uses_spare_memory():
+    weights, x = torch.randn(50, 16, 32), torch.randn(48, 1, 32, 2)
+    (program,) = check(torch.matmul, weights, x, tolerance=1e-4)
+    sizes = [type.nbytes for type in donation.donated_types(program.plan).values()]
+    assert 48 * weights.nbytes in sizes
+
+
 def test_training_recomputes_rather_than_saves():
     x = torch.randn(100, requires_grad=True)
     forward, _ = check(lambda x: x.sin().cos().sin().cos().sum(), x)

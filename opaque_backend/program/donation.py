@@ -58,7 +58,7 @@ def _largest_temporary(plan: Plan) -> int:
 def _is_computed(body: Sequence[Instr], at: int) -> bool:
     """Widened weights are not counted, since most stay narrow."""
     source = body[body[at].operands[0]] if body[at].op == "reshape" else body[at]
-    return source.op in ELEMENTWISE and source.op != "convert"
+    return source.op == "broadcast" or (source.op in ELEMENTWISE and source.op != "convert")
 
 
 def with_scratch(main: Callable[..., list[Any]], donated: dict[int, TensorType]) -> Any:
