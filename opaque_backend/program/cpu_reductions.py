@@ -17,11 +17,11 @@ _MAX_TERMS, _MAX_ADJACENT_TERMS = 16, 4
 
 def faster_reduction(reduce: Any) -> Any:
     combine, *rest = reduce.body.blocks[0].operations
-    if len(rest) > 1 or not isinstance(reduce.result.type.element_type, ir.FloatType):
+    if len(reduce.results) > 1 or not isinstance(reduce.result.type.element_type, ir.FloatType):
         return None
     if combine.name in ("stablehlo.maximum", "stablehlo.minimum"):
         rounded_once(reduce.operands[0])
-    elif combine.name == "stablehlo.add" and _has_few_terms(reduce):
+    elif combine.name == "stablehlo.add" and len(rest) == 1 and _has_few_terms(reduce):
         return _term_by_term(reduce)
     elif combine.name == "stablehlo.add" and _multiplies_a_slice(reduce.operands[0]):
         _fold_rows(reduce)
