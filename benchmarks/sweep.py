@@ -45,8 +45,9 @@ class Step(torch.nn.Module):
         return gradients(self.model, inputs) if self.model.training else [self.model(*inputs)]
 
 
-def _compiled(model, backend, dynamic=False):
-    return Step(torch.compile(model, backend=backend, dynamic=dynamic))
+def _compiled(model, backend, dynamic, device):
+    options = {"device": device} if backend == "opaque_stablehlo" else None
+    return Step(torch.compile(model, backend=backend, dynamic=dynamic, options=options))
 
 
 def _through_jax(program):
@@ -60,10 +61,10 @@ def _through_jax(program):
     return run
 
 
-def _reloaded(program):
+def _reloaded(program, device):
     with tempfile.TemporaryDirectory() as folder:
         program.save(f"{folder}/model")
-        return ob.load(f"{folder}/model")
+        return ob.load(f"{folder}/model", device=device)
 
 
 def _difference(actual, expected):
@@ -95,9 +96,9 @@ def _as_near_the_truth(case, actual, expected):
     return _difference(actual, truth) <= 2 * _difference(expected, truth)
 
 
-def _compile_attempt(backend, dynamic, case, expected):
+def _compile_attempt(backend, dynamic, device, case, expected):
     def through(backend):
-        return _attempt(lambda: _compiled(case.model, backend, dynamic), case, expected)
+        return _attempt(lambda: _compiled(case.model, backend, dynamic, device), case, expected)
 
     outcome = through(backend)
     if isinstance(outcome, str) and (
@@ -107,18 +108,18 @@ def _compile_attempt(backend, dynamic, case, expected):
     return outcome
 
 
-def _measure(case, interfaces):
+def _measure(case, interfaces, device):
     """For each interface, its time in seconds or its failure."""
     eager = Step(case.model)
     expected, runs = eager(*case.inputs), {"eager": eager}
-    program = functools.cache(lambda: ob.export(eager, case.inputs))
-    makers = program, lambda: _reloaded(program()), lambda: _through_jax(program())
+    program = functools.cache(lambda: ob.export(eager, case.inputs, device=device))
+    makers = program, lambda: _reloaded(program(), device), lambda: _through_jax(program())
     for name in interfaces:
         if name in _EXPORTS:
             runs[name] = _attempt(makers[_EXPORTS.index(name)], case, expected)
         else:
             backend = _BACKENDS.get(name, "opaque_stablehlo")
-            runs[name] = _compile_attempt(backend, name == "dynamic", case, expected)
+            runs[name] = _compile_attempt(backend, name == "dynamic", device, case, expected)
     turns = {name: [] for name, run in runs.items() if not isinstance(run, str)}
     for _ in range(_TURNS):
         for name, times in turns.items():
@@ -127,7 +128,7 @@ def _measure(case, interfaces):
     return runs | {name: statistics.median(times) for name, times in turns.items()}
 
 
-def sweep(name, modes, interfaces):
+def sweep(name, modes, interfaces, device):
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_grad_enabled(False)
@@ -139,7 +140,7 @@ def sweep(name, modes, interfaces):
         model.train(mode == "training")
         for scale in SCALES:
             rows[f"{name}, {mode}, x{scale}"] = _measure(
-                Case(model, inputs(scale), mode), interfaces
+                Case(model, inputs(scale), mode), interfaces, device
             )
     return rows
 
@@ -154,6 +155,7 @@ def main():
     parser.add_argument("only", nargs="*", help=f"some of: {' '.join(ARCHITECTURES)}")
     parser.add_argument("--interfaces", default=",".join(INTERFACES))
     parser.add_argument("--modes", default="inference,training")
+    parser.add_argument("--device", default="cpu", help="for this backend; peers stay on the CPU")
     given = parser.parse_args()
     interfaces, modes = given.interfaces.split(","), given.modes.split(",")
     if unknown := {*given.only, *interfaces, *modes}.difference(
@@ -168,7 +170,7 @@ def main():
     rows, notes = {}, []
     for name in given.only or ARCHITECTURES:
         with concurrent.futures.ProcessPoolExecutor(1, context) as process:
-            found = process.submit(sweep, name, modes, interfaces).result()
+            found = process.submit(sweep, name, modes, interfaces, given.device).result()
         for case, row in found.items():
             cells = [
                 x.split(":")[0] if isinstance(x, str) else f"{x * 1e3:.4g}" for x in row.values()

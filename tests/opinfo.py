@@ -1,6 +1,6 @@
 """PyTorch's OpInfo database through `torch.compile`, against eager.
 
-python tests/opinfo.py [--lowerer jax] [--kinds float32,grad] [--only add] [--write-docs]
+python tests/opinfo.py [--lowerer jax] [--device gpu] [--kinds grad] [--only add] [--write-docs]
 """
 
 import argparse
@@ -165,10 +165,11 @@ def _samples(op, kind, count):
     return usable
 
 
-def check_entry(op, kind, lowerer, count):
+def check_entry(op, kind, lowerer, count, device="cpu"):
+    options = {"lowerer": lowerer, "device": device, "rng": "torch", "cache_dir": None}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return _check_entry(op, kind, {"lowerer": lowerer, "cache_dir": None}, count)
+        return _check_entry(op, kind, options, count)
 
 
 def _check_entry(op, kind, options, count):
@@ -254,6 +255,7 @@ def _write_docs(outcomes, lowerer, count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lowerer", default="auto")
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--kinds", default=",".join(KINDS))
     parser.add_argument("--only", help="entry names, separated by commas")
     parser.add_argument("--samples", type=int, default=4)
@@ -265,7 +267,8 @@ def main():
         found = outcomes[kind] = {}
         for op in entries(kind):
             if given.only is None or op.full_name in given.only.split(","):
-                outcome = found[op.full_name] = check_entry(op, kind, given.lowerer, given.samples)
+                outcome = check_entry(op, kind, given.lowerer, given.samples, given.device)
+                found[op.full_name] = outcome
                 print(kind, op.full_name, *dataclasses.astuple(outcome), sep=" | ", flush=True)
         print(kind, collections.Counter(x for o in found.values() for x in (o.verdict, o.form)))
     if given.write_docs:

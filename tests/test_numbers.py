@@ -291,7 +291,8 @@ def test_a_maximum_of_huge_products_is_one_of_them(length, lowerer):
     x = torch.randn(4, length, length) * 1e12
     check(model, x, lowerer=lowerer)
     weights, function = ob.export(model, (x,), lowerer=lowerer).as_jax()
-    assert_same(list(map(torch.from_dlpack, jax.jit(function)(weights, x.numpy()))), list(model(x)))
+    results = jax.device_get(jax.jit(function)(weights, x.numpy()))
+    assert_same(list(map(torch.tensor, results)), list(model(x)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
