@@ -5,7 +5,6 @@ python -m benchmarks [minilm gpt2 cnns ...] [--contenders eager,inductor,opaque]
 
 import argparse
 import dataclasses
-import multiprocessing
 import statistics
 import sys
 import time
@@ -16,6 +15,7 @@ import torch
 from benchmarks import contenders, workloads
 from benchmarks.contenders import OURS
 from benchmarks.peak import fma_peak, processor
+from benchmarks.processes import preloaded
 
 _TURNS = 4
 
@@ -119,8 +119,7 @@ def main():
         parser.error(
             f"unknown: {sorted(unknown)}. Known: {sorted(known | {*contenders.CONTENDERS})}"
         )
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.contenders", "transformers.modeling_utils"])
+    context = preloaded("benchmarks.contenders")
     peak, notes, failed = fma_peak(), [], False
     print(f"{processor()}, FMA peak {peak / 1e9:.0f} GFLOP/s, torch {torch.__version__}\n")
     header = ["Workload", *(f"{name}, ms" for name in names), "x Inductor", "x faster of the two"]

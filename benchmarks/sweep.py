@@ -8,7 +8,6 @@ import concurrent.futures
 import copy
 import functools
 import logging
-import multiprocessing
 import statistics
 import sys
 import tempfile
@@ -23,6 +22,7 @@ import opaque_backend as ob
 from benchmarks.architectures import ARCHITECTURES
 from benchmarks.contenders import SETTLE_SECONDS, median_seconds
 from benchmarks.peak import processor
+from benchmarks.processes import preloaded
 from benchmarks.workloads import Case, gradients
 
 SCALES = (1, 10)
@@ -162,8 +162,7 @@ def main():
         ARCHITECTURES, INTERFACES, ["inference", "training"]
     ):
         parser.error(f"unknown: {sorted(unknown)}")
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.architectures", "transformers.modeling_utils"])
+    context = preloaded("benchmarks.architectures")
     print(f"{processor()}, torch {torch.__version__}. Times are in ms.\n")
     print("| Case | eager", *interfaces, "static's lead |", sep=" | ")
     print("|---" * (len(interfaces) + 3) + "|")

@@ -156,10 +156,12 @@ def _samples(op, kind, count):
     usable = []
     for sample in seen:
         try:
-            _run(op, [sample])
+            results, _, _ = _run(op, [sample])
         except Exception:
             continue
-        usable.append(sample)
+        # Beside a GPU some samples ask for CUDA tensors, which the backend refuses.
+        if all(x.is_cpu for x in results if isinstance(x, torch.Tensor)):
+            usable.append(sample)
         if len(usable) == count:
             break
     return usable
