@@ -15,10 +15,10 @@ setup(
             ["opaque_backend/runtime/bridge.cc"],
             depends=glob.glob("opaque_backend/runtime/*.h"),
             include_dirs=[str(jaxlib / "include")],
-            define_macros=[("Py_LIMITED_API", "0x030B0000")],
+            define_macros=[("Py_LIMITED_API", "0x030D0000")],
             extra_compile_args=["-std=c++17", "-O2", "-g0"],
             py_limited_api=True,
         )
     ],
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    options={"bdist_wheel": {"py_limited_api": "cp313"}},
 )

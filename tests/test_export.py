@@ -251,6 +251,20 @@ def test_derived_and_automatic_dimensions():
             program(torch.randn(7))
 
 
+def test_shape_that_the_ranges_do_not_settle_is_explained():
+    @custom_op()
+    def double(x: Tensor) -> Tensor:
+        return x * 2
+
+    ob.register_lowering(double)(lambda x: x + x if x.shape[0] > 8 else x * 2)
+    example = (Wrapped(double), (torch.randn(10),))
+    with pytest.raises(ExportError, match="ranges do not settle a shape"):
+        ob.export(*example, dynamic_shapes=({0: Dim("n", max=50)},))
+    program = ob.export(*example, dynamic_shapes=({0: Dim("n", min=9, max=50)},))
+    close(program(torch.ones(20)), double(torch.ones(20)))
+    assert program.islands == []
+
+
 def small(kind, config, **settings):
     return kind(
         config(

@@ -5,6 +5,7 @@ from typing import Optional
 
 import pytest
 import torch
+import torchvision
 from support import (
     assert_same,
     check,
@@ -346,11 +347,9 @@ def test_boolean_mask_has_eagers_gradient():
 
 @pytest.mark.usefixtures("_capturing")
 def test_torchvision_nms():
-    vision = pytest.importorskip("torchvision", reason="PyPI's torchvision needs PyPI's torch")
-
     def model(corners, scores):
         boxes = torch.cat([corners, corners + 0.4], 1)
-        return boxes[vision.ops.nms(boxes, scores.sigmoid(), 0.3)] * 2
+        return boxes[torchvision.ops.nms(boxes, scores.sigmoid(), 0.3)] * 2
 
     programs = check(model, torch.rand(30, 2), torch.randn(30), islands=None)
     assert len(programs) == 1

@@ -15,6 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from opaque_backend import private
 from opaque_backend.errors import ExportError, OptionError
+from opaque_backend.graph.annotations import signature, unevaluated
 from opaque_backend.graph.fakes import fake_stub, lacks_fake
 from opaque_backend.graph.opaque import RUNS_FOR_REAL
 from opaque_backend.graph.protect import protect
@@ -68,7 +69,8 @@ def capture(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, strategy: s
         try:
             if name == "jit" and strategy == "fallback" and not dynamic_shapes:
                 _refuse_black_boxes(example)
-            return _STRATEGIES[name](example)._replace(strategy=name)
+            with unevaluated(example.model.forward):
+                return _STRATEGIES[name](example)._replace(strategy=name)
         except Exception as error:
             failures[name] = error
         finally:
@@ -98,7 +100,7 @@ def _prepared(model: Any, args: Any, kwargs: dict[str, Any], dynamic_shapes: Any
         model.graph = copy.deepcopy(model.graph)
         protect(model)
     model = model if isinstance(model, nn.Module) else _Function(private.innermost_fn(model))
-    order = list(inspect.signature(model.forward).parameters)
+    order = list(signature(model.forward).parameters)
     names = sorted(kwargs, key=lambda name: order.index(name) if name in order else len(order))
     if isinstance(dynamic_shapes, tuple | list) and len(dynamic_shapes) == len(args) + len(kwargs):
         by_name = dict(zip(kwargs, dynamic_shapes[len(args) :], strict=True))
@@ -221,14 +223,14 @@ def _rehearsed(example: _Example, run: Callable[[_Flat], Any]) -> Any:
 def _through_jit(example: _Example) -> Capture:
     if example.dynamic_shapes:
         raise ExportError("A trace fixes every size, so it cannot keep dynamic_shapes.")
-    if not hasattr(torch.jit, "trace"):
+    if not (jit_trace := getattr(torch.jit, "trace", None)):
         raise ExportError(f"torch {torch.__version__} no longer has torch.jit.trace.")
     warnings.warn('strategy="jit" runs the model for real, to trace it.', stacklevel=5)
 
     def trace(flat: _Flat) -> Capture:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            traced = torch.jit.trace(flat, flat.tensors, check_trace=False)
+            traced = jit_trace(flat, flat.tensors, check_trace=False)
         for warning in caught:
             if "Converting a tensor" in str(warning.message):
                 raise ExportError(
@@ -236,7 +238,7 @@ def _through_jit(example: _Example) -> Capture:
                     f"{warning.filename}:{warning.lineno}. Use torch.cond, or ob.opaque."
                 )
         program = private.TS2EPConverter(traced, flat.tensors).convert()
-        positional = list(inspect.signature(example.model.forward).parameters)[: len(example.args)]
+        positional = list(signature(example.model.forward).parameters)[: len(example.args)]
         return Capture(program, "jit", flat.inputs, flat.outputs, [*positional, *example.kwargs])
 
     if strays := [x for x in _Flat(example).leaves if not isinstance(x, torch.Tensor)]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+from jax.extend.core import InconclusiveDimensionOperation
 
 from opaque_backend.errors import ExportError
 from opaque_backend.exporting.signature import Signature
@@ -95,7 +96,7 @@ def lower_plan(plan: Plan, signature: Signature, lowerer: str, platform: str) ->
 def _explained() -> Iterator[None]:
     try:
         yield
-    except jax.core.InconclusiveDimensionOperation as error:
+    except InconclusiveDimensionOperation as error:
         raise ExportError(
             "The dynamic sizes' ranges do not settle a shape. Narrow them with Dim(min=, "
             f"max=).\n{error}"

@@ -9,7 +9,7 @@ from opaque_backend.graph.core import ELEMENTWISE, SPEC, Function, Instr, invers
 from opaque_backend.graph.ir import Label, TensorType
 
 # A function, and the label of each of its instructions.
-Labelled = tuple[Function, tuple[Label, ...]]
+type Labelled = tuple[Function, tuple[Label, ...]]
 
 
 class Builder:

@@ -26,8 +26,8 @@ _BINARY = (
 )
 
 # A variable is a dimension of the nth argument leaf, or (n, None) for an int argument itself.
-Sizes = dict[tuple[int, int | None], Any]
-Formula = Callable[[Sizes], Any]
+type Sizes = dict[tuple[int, int | None], Any]
+type Formula = Callable[[Sizes], Any]
 
 
 class _Run(NamedTuple):

@@ -22,7 +22,7 @@ CARRIED_DTYPES = COMPUTED_DTYPES | {torch.complex64, torch.complex128}
 _UNDECLARED_VIEWS = {"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes"}
 
 # A module path and a source line.
-Label = tuple[str, str]
+type Label = tuple[str, str]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -28,7 +28,7 @@ SYMBOLIC = "symbolic shape"
 DATA_DEPENDENT = "depends on a shape or value that only the data decides"
 NO_LOWERING = "no lowering"
 
-SizeRanges = Mapping[str, tuple[int, int | None]]
+type SizeRanges = Mapping[str, tuple[int, int | None]]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,6 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
-import inspect
 import itertools
 import threading
 import weakref
@@ -21,6 +20,7 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from opaque_backend import private
 from opaque_backend.errors import IslandError
+from opaque_backend.graph.annotations import signature
 from opaque_backend.graph.ir import Call, leaves
 from opaque_backend.graph.trees import decode, encode, hollowed, matching
 
@@ -204,7 +204,7 @@ def _call_encoded(key: str, encoded: tuple[Any, ...]) -> tuple[torch.Tensor, ...
     args, kwargs = decode(encoded)
     if kwargs and definition.backward is not None:
         # Gradients are matched to arguments by position.
-        bound = inspect.signature(definition.function).bind(*args, **kwargs)
+        bound = signature(definition.function).bind(*args, **kwargs)
         encoded = encode((bound.args, bound.kwargs))
     floats: list[Any] = []
     encoded = encode(decode(hollowed(encoded, torch.SymFloat, floats), list(map(float, floats))))

@@ -27,7 +27,7 @@ class Expr:
 
 
 # None is a size that only the data decides.
-Size = int | Expr | None
+type Size = int | Expr | None
 
 
 def symbol(name: str) -> Expr:

@@ -164,8 +164,8 @@ def with_static_shapes(artifact: bytes, shapes: Sequence[Any], sizes: Sequence[i
 def retype(function: Any) -> None:
     """Makes its signature agree with its body."""
     *_, ending = function.entry_block.operations
-    types = ([x.type for x in xs] for xs in (function.entry_block.arguments, ending.operands))
-    function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*types))
+    takes, gives = function.entry_block.arguments.types, [x.type for x in ending.operands]
+    function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(takes, gives))
     for name in ("arg_attrs", "res_attrs"):
         if name in function.attributes:
             del function.attributes[name]

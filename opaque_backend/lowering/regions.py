@@ -2,8 +2,6 @@
 
 import functools
 import importlib.metadata
-import platform
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -22,8 +20,11 @@ from opaque_backend.lowering.dtypes import JAX_DTYPES
 from opaque_backend.lowering.locations import pieces, scope
 from opaque_backend.lowering.worker_client import lower_in_worker
 
-Traceable = Callable[..., list[Any]]
-_INSTALL = 'pip install "torch==2.9.*" "torch-xla==2.9.*"'
+type Traceable = Callable[..., list[Any]]
+_INSTALL = (
+    'With Python 3.13 on x86-64 Linux, run pip install "torch==2.9.*" "torch-xla==2.9.*"'
+    '. Elsewhere torch-xla has no build: use lowerer="jax".'
+)
 
 
 def choose_lowerer(asked: str) -> str:
@@ -37,12 +38,10 @@ def _torch_xla_obstacle() -> str:
     try:
         installed = importlib.metadata.version("torch-xla")
     except importlib.metadata.PackageNotFoundError:
-        has_wheel = (sys.platform, platform.machine()) == ("linux", "x86_64")
-        where = "" if has_wheel else ' It has wheels for x86-64 Linux only: use lowerer="jax" here.'
-        return f"torch-xla is not installed. Add opaque_backend[xla] with: {_INSTALL}{where}"
+        return f"torch-xla is not installed. {_INSTALL}"
     if not (installed.startswith("2.9.") and torch.__version__.startswith("2.9.")):
         found = f"torch {torch.__version__} and torch-xla {installed}"
-        return f"it needs torch 2.9 and torch-xla 2.9, but found {found}. Run: {_INSTALL}"
+        return f"found {found}, where both must be 2.9. {_INSTALL}"
     return ""
 
 

@@ -17,7 +17,7 @@ from jax import lax
 from opaque_backend.graph.rules.windows import MAX_TAPS
 from opaque_backend.lowering.with_jax import channels_last_numbers
 
-Sizes = Sequence[int]
+type Sizes = Sequence[int]
 
 # For each group.
 _MIN_PRODUCTS = 1 << 17

@@ -101,7 +101,7 @@ def _along_rows(lhs: Any, rhs: Any, right: list[int]) -> Any:
 
     def product(a: Any, b: Any, *shape: int) -> Any:
         type = ir.RankedTensorType.get(shape, ir.F32Type.get())
-        result = stablehlo.dot_general(type, a, b, numbers)
+        result = stablehlo.dot_general(type, a, b, numbers, [])
         # XLA would join it to a sum or a transpose that follows, and miss the fast kernel.
         large = rows > 1 and math.prod(shape) * inner >= _MIN_STORED_PRODUCTS
         return stored(result) if large else result

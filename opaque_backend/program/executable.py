@@ -30,7 +30,7 @@ XLA_OPTIONS: dict[str, Any] = {"xla_allow_excess_precision": False}
 
 # Where set, it runs each call in place of `executable(inputs)`. The reports watch through it.
 # Its first argument is the CompiledGraph, or None for a Program.
-Observer = Callable[[Any, "Executable", Sequence[Any]], Any]
+type Observer = Callable[[Any, "Executable", Sequence[Any]], Any]
 OBSERVER: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("observer", default=None)
 
 # XLA orders the kernels of one function in more than quadratic time, so a larger program keeps

@@ -26,7 +26,7 @@ ISLAND_FAILED = -1
 FIRST_CHECK_FAILED = -2
 
 # (island, its number, result types, operands, token) -> (results, token)
-CallIsland = Callable[[Island, int, list[Any], list[Any], Any], tuple[list[Any], Any]]
+type CallIsland = Callable[[Island, int, list[Any], list[Any], Any], tuple[list[Any], Any]]
 
 
 def raise_failed_check(checks: Sequence[Check], token: int) -> None:

@@ -40,7 +40,7 @@ torch.testing.assert_close(program(*inputs), expected, equal_nan=True, rtol={rto
 '''
 
 # Takes a compiled and an eager tensor, and says how they differ, if they do.
-Compare = Callable[[Any, Any], str]
+type Compare = Callable[[Any, Any], str]
 
 
 @dataclasses.dataclass

@@ -1,7 +1,5 @@
 from collections.abc import Callable
-from typing import Any, TypeVar
-
-_Result = TypeVar("_Result")
+from typing import Any
 
 def connect(torch_library: int, island_error: type[Exception], /) -> object:
     """Finds torch's C shim in a loaded library. Returns the FFI handler of every island."""
@@ -12,20 +10,20 @@ def new_call() -> int:
 def new_table(entries: list[tuple[str, str, int, bytes]], /) -> object:
     """For each island: op, overload, foreign handler, words. No op means it runs in Python."""
 
-def run(
+def run[Result](
     call: int,
     table: object,
     islands: list[Callable[..., None]],
     state: list[Any],
-    job: Callable[[], _Result],
+    job: Callable[[], Result],
     serves: bool,
     parked: int,
     /,
-) -> _Result:
+) -> Result:
     """Runs `job`, which executes a program. With `serves`, this thread runs its Python islands.
     Between islands, its OpenMP team of `parked` threads sleeps."""
 
-def run_parked(parked: int, function: Callable[[Any], _Result], argument: Any, /) -> _Result:
+def run_parked[Result](parked: int, function: Callable[[Any], Result], argument: Any, /) -> Result:
     """`function(argument)`, while this thread's OpenMP team of `parked` threads sleeps."""
 
 def capsule(address: int, layout: bytes, owner: object = ..., /) -> object:

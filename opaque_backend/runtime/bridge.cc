@@ -6,7 +6,6 @@
 //
 // One binary serves every torch: it uses only the stable C shim, found at run time.
 
-#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <dlfcn.h>
 
@@ -20,6 +19,7 @@
 #include <string>
 #include <string_view>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "direct_islands.h"
@@ -69,11 +69,10 @@ struct Request {
 };
 
 struct PythonError {
-  PyObject *type = nullptr, *value = nullptr, *traceback = nullptr;
-  void Keep() { type ? PyErr_Clear() : PyErr_Fetch(&type, &value, &traceback); }
+  PyObject* first = nullptr;
+  void Keep() { first ? PyErr_Clear() : void(first = PyErr_GetRaisedException()); }
   PyObject* Raise() {
-    PyErr_Restore(type, value, traceback);
-    *this = {};
+    PyErr_SetRaisedException(std::exchange(first, nullptr));
     return nullptr;
   }
 };
@@ -270,7 +269,7 @@ PyObject* Run(PyObject*, PyObject* args) {
     }
     call.failure.buffers.clear();
   }
-  if (!call.error.type) return call.result;
+  if (!call.error.first) return call.result;
   Py_XDECREF(call.result);
   return call.error.Raise();
 }

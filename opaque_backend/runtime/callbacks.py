@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -12,8 +12,6 @@ from opaque_backend import private
 from opaque_backend.errors import OptionError
 from opaque_backend.graph.ir import Call, mapped
 from opaque_backend.options import op_name
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class _Bindings:
@@ -65,7 +63,7 @@ def register_ffi_target(name: Any, library: str | os.PathLike[str], symbol: str)
     BINDINGS.bind(BINDINGS.handlers, name, ctypes.cast(handler, ctypes.c_void_p).value)
 
 
-def register_lowering(op: Any) -> Callable[[Function], Function]:
+def register_lowering[Function: Callable[..., Any]](op: Any) -> Callable[[Function], Function]:
     """Gives `op` a JAX body, which takes its arguments with arrays in place of tensors."""
     name = op_name(op)
 

@@ -125,9 +125,9 @@ bool RunForeign(const Direct& op, XLA_FFI_CallFrame* frame, int64_t own_attribut
   XLA_FFI_Error* error = op.foreign(&inner);
   frame->future = inner.future;
   if (!error) return true;
-  XLA_FFI_Error_GetMessage_Args text{XLA_FFI_Error_GetMessage_Args_STRUCT_SIZE, nullptr, error, ""};
-  frame->api->XLA_FFI_Error_GetMessage(&text);
-  failure.message = text.message;
+  XLA_FFI_Error_GetDetails_Args details{XLA_FFI_Error_GetDetails_Args_STRUCT_SIZE, nullptr, error};
+  frame->api->XLA_FFI_Error_GetDetails(&details);
+  failure.message = details.message;
   XLA_FFI_Error_Destroy_Args done{XLA_FFI_Error_Destroy_Args_STRUCT_SIZE, nullptr, error};
   frame->api->XLA_FFI_Error_Destroy(&done);
   return false;

@@ -30,7 +30,7 @@ _WRITE_IN_PLACE = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm")
 
 # Makes a context for a piece of host work. The kind is "island" for a body, or "crossing" for
 # the copies around one, or around the whole program.
-Span = Callable[[str, str], AbstractContextManager[Any]]
+type Span = Callable[[str, str], AbstractContextManager[Any]]
 
 
 def spanned(span: Span | None, kind: str, name: str, function: Any) -> Any:

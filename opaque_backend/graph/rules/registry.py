@@ -2,7 +2,7 @@
 
 import contextvars
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -13,7 +13,6 @@ from opaque_backend.graph.ir import mapped
 aten: Any = torch.ops.aten
 prims: Any = torch.ops.prims
 
-Rule = TypeVar("Rule", bound=Callable[..., Any])
 RULES: dict[Any, Callable[..., Any]] = {}
 # Ops whose decomposition in torch differs from eager, with the way it differs.
 DISTRUSTED: dict[str, str] = {}
@@ -22,7 +21,7 @@ _OPEN_OPS: contextvars.ContextVar[tuple[Any, ...]] = contextvars.ContextVar("ope
 _MAX_LITERAL_ELEMENTS = 16
 
 
-def rule(*ops: Any) -> Callable[[Rule], Rule]:
+def rule[Rule: Callable[..., Any]](*ops: Any) -> Callable[[Rule], Rule]:
     """Registers a function of Arrays for overloads, or for all functional overloads of an op."""
 
     def register(function: Rule) -> Rule:
