@@ -1,5 +1,6 @@
 """Annotations that name what only a type checker imports, as Python 3.14 allows."""
 
+import inspect
 import sys
 from typing import TYPE_CHECKING
 
@@ -35,4 +36,17 @@ def test_export(strategy):
     program = ob.export(Model(), (x,), {"scale": scale}, strategy=strategy)
     assert_same(program(x, scale=scale), Model()(x, scale=scale))
     assert program.islands == []
-    assert vars(Model.forward) == {}
+    with pytest.raises(NameError, match="Tensor"):
+        inspect.get_annotations(Model.forward)
+
+
+def test_export_of_a_decorated_training_step():
+    class Step(torch.nn.Linear):
+        @torch.enable_grad()
+        def forward(self, x: Tensor) -> Tensor:
+            return torch.autograd.grad(super().forward(x).square().sum(), self.weight)[0]
+
+    step, x = Step(3, 2), torch.randn(4, 3)
+    program = ob.export(step, (x,))
+    assert_same(program(x), step(x))
+    assert program.islands == []

@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from opaque_backend import private
 from opaque_backend.errors import ExportError, OptionError
-from opaque_backend.graph.annotations import signature, unevaluated
+from opaque_backend.graph.annotations import hiding_unresolved, signature
 from opaque_backend.graph.fakes import fake_stub, lacks_fake
 from opaque_backend.graph.opaque import RUNS_FOR_REAL
 from opaque_backend.graph.protect import protect
@@ -69,7 +69,7 @@ def capture(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, strategy: s
         try:
             if name == "jit" and strategy == "fallback" and not dynamic_shapes:
                 _refuse_black_boxes(example)
-            with unevaluated(example.model.forward):
+            with hiding_unresolved(example.model.forward):
                 return _STRATEGIES[name](example)._replace(strategy=name)
         except Exception as error:
             failures[name] = error

@@ -19,14 +19,13 @@ else:
 
 
 @contextlib.contextmanager
-def unevaluated(function: Callable[..., Any]) -> Iterator[None]:
-    """Makes `inspect.signature` agree with `signature`, for torch's own calls of it."""
-    function = getattr(function, "__func__", function)
-    if not inspect.isfunction(function) or hasattr(function, "__signature__"):
+def hiding_unresolved(function: Callable[..., Any]) -> Iterator[None]:
+    """Hides annotations that do not evaluate, for torch's own calls of `inspect.signature`."""
+    inner = inspect.unwrap(getattr(function, "__func__", function))
+    with contextlib.ExitStack() as undo:
+        try:
+            getattr(inner, "__annotations__", None)
+        except NameError:
+            undo.callback(setattr, inner, "__annotate__", inner.__annotate__)
+            inner.__annotate__ = None
         yield
-        return
-    vars(function)["__signature__"] = signature(function)
-    try:
-        yield
-    finally:
-        del vars(function)["__signature__"]
