@@ -12,6 +12,7 @@ from support import (
 )
 from torch import Tensor
 
+from opaque_backend.lowering.regions import choose_lowerer
 from opaque_backend.program import cache, on_cpu
 
 
@@ -121,7 +122,8 @@ def test_warm_cache_in_a_new_process_needs_no_worker_and_no_lowering(tmp_path):
         run = torch.compile(model, backend="opaque_stablehlo", options={"cache_dir": sys.argv[1]})
         x = torch.rand(4, 4)
         torch.testing.assert_close(run(x), model(x))
-        print(len(psutil.Process().children()))
+        children = psutil.Process().children()
+        print(sum("opaque_backend.lowering.worker" in child.cmdline() for child in children))
         """
-    python(script, tmp_path, "cold")
+    assert int(python(script, tmp_path, "cold")) == (choose_lowerer("auto") == "torch_xla")
     assert python(script, tmp_path, "warm").strip() == "0"
