@@ -106,6 +106,9 @@ def _along_rows(lhs: Any, rhs: Any, right: list[int]) -> Any:
         large = rows > 1 and math.prod(shape) * inner >= _MIN_STORED_PRODUCTS
         return stored(result) if large else result
 
+    if rows == 1 < columns and right == [1] and not batch:
+        # XLA would sum a transposed row, in a kernel that is up to three times slower.
+        return stablehlo.transpose(product(rhs, lhs, columns, 1), [1, 0])
     # The kernel repacks its right operand on each call, so a large weight goes on the left. The
     # other operand and the result are then transposed in the weight's place.
     moves_less = rows * (inner + columns) < min(inner * columns // 2, _MAX_TRANSPOSED_ELEMENTS)
