@@ -25,6 +25,12 @@ def test_large_weight_is_not_the_operand_that_is_repacked(lowerer, tmp_path):
     )
 
 
+def test_one_long_row_stays_out_of_the_matrix_kernel(lowerer, tmp_path):
+    x, weight = torch.randn(1, 1536) / 40, torch.randn(576, 1536)
+    text = optimised(F.linear, x, weight, folder=tmp_path, lowerer=lowerer, tolerance=1e-4)
+    assert " dot(" in text and "ynn_fusion" not in text
+
+
 @pytest.mark.parametrize(
     "layer",
     [

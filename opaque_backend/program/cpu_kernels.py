@@ -33,9 +33,9 @@ def suit_cpu_kernels(module: Any) -> None:
 
 
 def kernel_options(module: Any) -> dict[str, Any]:
-    """Do not add 512-bit vectors here: with them, the arctangent of jaxlib 0.10 is wrong."""
+    """512-bit vectors gain nothing here, and have made XLA's arctangent wrong."""
     used = {op.name.removeprefix("stablehlo.") for op in operations(module)}
-    # jaxlib 0.10 would drop the barriers before it fuses.
+    # XLA would drop the barriers before it fuses.
     passes = ["cse_barrier_expander"]
     if {"while", "optimization_barrier"} <= used:
         # That makes one kernel of a small loop, and fails on any barrier in it.
