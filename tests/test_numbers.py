@@ -341,6 +341,18 @@ def test_long_powers_and_logarithms_of_whole_exponents_are_exact(lowerer):
     assert_same(run(odd, odd, odd), model(odd, odd, odd), rtol=3.6e-7, atol=1e-37)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_few_whole_powers_of_ten_and_their_logarithms_are_exact(dtype, lowerer):
+    def model(x, decimal):
+        return 10**x, decimal.log10(), 10 ** x[0]
+
+    whole = torch.arange(-37, 39, dtype=dtype)
+    decimal = torch.tensor([float(f"1e{n}") for n in range(-37, 39)], dtype=dtype)
+    results = compiled(model, lowerer=lowerer)(whole, decimal)
+    assert_same(results, [decimal, whole, decimal[0]], rtol=0, atol=0)
+    check(model, whole / 7, decimal * 3, lowerer=lowerer)
+
+
 @pytest.mark.parametrize("dim", [0, 1, -1])
 def test_gradient_of_a_running_product_with_zeros(dim, lowerer):
     x = torch.randn(6, 40, 5)

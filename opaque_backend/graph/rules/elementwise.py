@@ -20,6 +20,7 @@ from opaque_backend.graph.array import (
     unary,
     where,
 )
+from opaque_backend.graph.rules.powers_of_ten import whole_power_of_ten
 from opaque_backend.graph.rules.registry import apply, aten, prims, rule, through_torch
 
 for _name in ("expm1", "log1p", "sqrt", "rsqrt", "sin", "cos", "tan", "tanh", "neg"):
@@ -96,7 +97,10 @@ def _exact_logarithm(x: Array, base: int) -> Array:
     """Whole at powers of the base, since callers often take the floor."""
     estimate = log(x) * (1 / math.log(base))
     whole = round_to_even(estimate)
-    return where(binary("pow", base, whole).eq(x), whole, estimate)
+    # The table covers float32, which spares it the power.
+    tabled = base == 10 and x.dtype == torch.float32
+    nearest = whole_power_of_ten(whole, math.nan) if tabled else power(base, whole)
+    return where(nearest.eq(x), whole, estimate)
 
 
 @rule(prims.sinh)
@@ -237,7 +241,10 @@ def power(base: Any, exponent: Any) -> Array:
             return functools.reduce(Array.__mul__, [base] * int(exponent) or [ones])
     if not floating:
         raise Unlowerable("XLA's integer power overflows differently")
-    return binary("pow", base, exponent)
+    result = binary("pow", base, exponent)
+    if isinstance(base, int | float) and base == 10:
+        return whole_power_of_ten(exponent, result)
+    return result
 
 
 rule(prims.shift_left)(functools.partial(binary, "shift_left"))

@@ -1,0 +1,17 @@
+"""Whole powers of ten, from a table. XLA's power is one bit off at some of them."""
+
+import torch
+
+from opaque_backend.graph.array import Array, concatenate, emit, full, unary, where
+
+# Those whose powers are normal in float32.
+_EXPONENTS = range(-37, 39)
+
+
+def whole_power_of_ten(exponent: Array, otherwise: Array | float) -> Array:
+    """`10**exponent` where the table has it."""
+    low, high = _EXPONENTS[0], _EXPONENTS[-1]
+    listed = (exponent >= low) & (exponent <= high) & unary("floor", exponent).eq(exponent)
+    table = concatenate([full([1], float(f"1e{n}"), exponent.dtype) for n in _EXPONENTS], 0)
+    index = where(listed, exponent - low, 0).to(torch.int32).reshape([*exponent.shape, 1])
+    return where(listed, emit("gather", [table, index], exponent.shape, exponent.dtype), otherwise)
