@@ -2,7 +2,8 @@
 
 import torch
 
-from opaque_backend.graph.array import Array, concatenate, emit, full, unary, where
+from opaque_backend.graph.array import Array, concatenate, full, unary, where
+from opaque_backend.graph.rules.indexing import gather
 
 # Those whose powers are normal in float32.
 _EXPONENTS = range(-37, 39)
@@ -13,5 +14,5 @@ def whole_power_of_ten(exponent: Array, otherwise: Array | float) -> Array:
     low, high = _EXPONENTS[0], _EXPONENTS[-1]
     listed = (exponent >= low) & (exponent <= high) & unary("floor", exponent).eq(exponent)
     table = concatenate([full([1], float(f"1e{n}"), exponent.dtype) for n in _EXPONENTS], 0)
-    index = where(listed, exponent - low, 0).to(torch.int32).reshape([*exponent.shape, 1])
-    return where(listed, emit("gather", [table, index], exponent.shape, exponent.dtype), otherwise)
+    index = where(listed, exponent - low, 0).to(torch.int32)
+    return where(listed, gather(table, [index]), otherwise)
