@@ -1,4 +1,4 @@
-"""Reads a user's signature without evaluating its annotations.
+"""Reads a user's signature even if its annotations do not evaluate.
 
 From Python 3.14 they may name what only a type checker imports, and `inspect.signature` then fails.
 """
@@ -13,7 +13,7 @@ from typing import Any
 if sys.version_info >= (3, 14):
     from annotationlib import Format
 
-    signature = functools.partial(inspect.signature, annotation_format=Format.STRING)
+    signature = functools.partial(inspect.signature, annotation_format=Format.FORWARDREF)
 else:
     signature = inspect.signature
 
