@@ -1,6 +1,7 @@
 """Numbers, bad data and random draws."""
 
 import math
+from fractions import Fraction
 
 import jax
 import pytest
@@ -351,6 +352,20 @@ def test_few_whole_powers_of_ten_and_their_logarithms_are_exact(dtype, lowerer):
     results = compiled(model, lowerer=lowerer)(whole, decimal)
     assert_same(results, [decimal, whole, decimal[0]], rtol=0, atol=0)
     check(model, whole / 7, decimal * 3, lowerer=lowerer)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("base", "logarithm"), [(2, torch.log2), (10, torch.log10)])
+def test_logarithm_over_the_whole_range(base, logarithm, dtype, lowerer):
+    limits = torch.finfo(dtype)
+    whole = range(round(math.log(limits.tiny, base)) + 1, round(math.log(limits.max, base)))
+    powers = torch.tensor([float(Fraction(base) ** n) for n in whole], dtype=dtype)
+    run = compiled(lambda x: logarithm(x), lowerer=lowerer, require_full_compilation=True)
+    assert run(powers).tolist() == list(whole)
+    edges = [0, -0.0, -1, math.inf, -math.inf, math.nan, limits.tiny, limits.max, -limits.max]
+    near_one = 1 + torch.arange(-50, 50, dtype=dtype) * limits.eps
+    x = torch.cat([torch.tensor(edges, dtype=dtype), near_one, powers * 0.7])
+    assert_same(run(x), logarithm(x), rtol=4 * limits.eps, atol=0)
 
 
 @pytest.mark.parametrize("dim", [0, 1, -1])

@@ -112,7 +112,7 @@ def _for_long_float32(function: Any, op: Any) -> Any:
 
 
 def _power(op: Any) -> Any:
-    """Of a constant base, as in `exp2`, `log2` and `log10`."""
+    """Of a constant base, as in `exp2`."""
     function = _for_long_float32(_by_logarithm, op)
     return function if function and 1 < (_constant(op.lhs) or 0) < math.inf else None
 

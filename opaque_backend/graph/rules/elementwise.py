@@ -20,7 +20,7 @@ from opaque_backend.graph.array import (
     unary,
     where,
 )
-from opaque_backend.graph.rules.powers_of_ten import whole_power_of_ten
+from opaque_backend.graph.rules.powers_of_ten import power_of_ten
 from opaque_backend.graph.rules.registry import apply, aten, prims, rule, through_torch
 
 for _name in ("expm1", "log1p", "sqrt", "rsqrt", "sin", "cos", "tan", "tanh", "neg"):
@@ -79,8 +79,6 @@ def log(x: Array) -> Array:
     return unary("log", x)
 
 
-rule(prims.log2)(in_float32(lambda x: _exact_logarithm(x, 2)))
-rule(prims.log10)(in_float32(lambda x: _exact_logarithm(x, 10)))
 rule(prims.exp2)(lambda x: binary("pow", 2, x))
 rule(private.fma)(lambda a, b, c: a * b + c)
 rule(prims.reciprocal)(lambda x: 1 / x)
@@ -91,16 +89,6 @@ rule(prims.acos)(in_float32(lambda x: binary("atan2", unary("sqrt", (1 - x) * (1
 rule(prims.atanh)(in_float32(lambda x: (unary("log1p", x) - unary("log1p", -x)) * 0.5))
 rule(prims.fmax)(lambda a, b: where(is_nan(b) | (a > b), a, b))
 rule(prims.fmin)(lambda a, b: where(is_nan(b) | (a < b), a, b))
-
-
-def _exact_logarithm(x: Array, base: int) -> Array:
-    """Whole at powers of the base, since callers often take the floor."""
-    estimate = log(x) * (1 / math.log(base))
-    whole = round_to_even(estimate)
-    # The table covers float32, which spares it the power.
-    tabled = base == 10 and x.dtype == torch.float32
-    nearest = whole_power_of_ten(whole, math.nan) if tabled else power(base, whole)
-    return where(nearest.eq(x), whole, estimate)
 
 
 @rule(prims.sinh)
@@ -241,10 +229,9 @@ def power(base: Any, exponent: Any) -> Array:
             return functools.reduce(Array.__mul__, [base] * int(exponent) or [ones])
     if not floating:
         raise Unlowerable("XLA's integer power overflows differently")
-    result = binary("pow", base, exponent)
     if isinstance(base, int | float) and base == 10:
-        return whole_power_of_ten(exponent, result)
-    return result
+        return power_of_ten(exponent)
+    return binary("pow", base, exponent)
 
 
 rule(prims.shift_left)(functools.partial(binary, "shift_left"))
