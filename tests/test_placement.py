@@ -165,6 +165,31 @@ def test_large_resize_runs_in_aten_unless_all_must_be_lowered(settings):
     check(model, x, require_full_compilation=True, tolerance=1e-4)
 
 
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(
+    ("mode", "dims"),
+    [("nearest", 2), ("bilinear", 2), ("bicubic", 2), ("nearest", 3), ("trilinear", 3)],
+)
+def test_resize_of_any_size_stays_whole(mode, dims, channels_last):
+    def model(x):
+        larger = F.interpolate(x * 2, scale_factor=2, mode=mode)
+        return F.interpolate(larger.sin(), [n + 3 for n in x.shape[2:]], mode=mode)
+
+    def outcome(function, x):
+        result = function(x)
+        return result, result.stride(), *torch.autograd.grad(result.square().sum(), x)
+
+    run, op = compiled(model, dynamic=True), f"aten::upsample_{mode}{dims}d"
+    for sides in [(5, 6, 7), (9, 4, 11), (8, 10, 6)]:
+        x = torch.randn(2, *sides[:dims], 3).movedim(-1, 1)
+        x = (x if channels_last else x.contiguous()).requires_grad_()
+        with watching() as programs:
+            actual = outcome(run, x)
+        assert_same(actual, outcome(model, x), rtol=1e-4, atol=1e-4)
+        assert programs.ops.count(op) == programs.ops.count(f"{op}_backward") == 2
+        assert "aten::index" not in programs.ops
+
+
 @pytest.mark.parametrize("mode", ["nearest", "trilinear"])
 def test_large_volume_is_resized_in_aten(mode):
     x, op = torch.randn(2, 8, 8, 9, 10, requires_grad=True), f"aten::upsample_{mode}3d"

@@ -5,9 +5,11 @@ import math
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from opaque_backend.graph.ir import Call
 from opaque_backend.graph.rules.windows import per_axis
+from opaque_backend.graph.stand_ins import formatted_like
 
 _MODES = {4: ("nearest", "bilinear", "bicubic"), 5: ("nearest", "trilinear")}
 _MIN_ELEMENTS = 1 << 16
@@ -29,13 +31,42 @@ def _resize(
 
 
 def _remember(ctx: Any, inputs: Any, output: Any) -> None:
-    ctx.shape, ctx.arguments = inputs[0].shape, inputs[1:]
+    ctx.shape = inputs[0].shape
+    ctx.arguments = (*inputs[1:], ctx.shape)
+
+
+def _gradient(
+    grad: torch.Tensor,
+    size: list[int],
+    mode: str,
+    align_corners: bool,
+    scales: list[float] | None,
+    shape: list[int],
+) -> torch.Tensor:
+    kernel = _kernel(mode, size, "_backward")
+    return kernel(grad, size, shape, *_settings(mode, align_corners, scales))
+
+
+# Torch's fakes of these kernels take no symbolic size.
+_symbolic_gradient = torch.library.custom_op(
+    "opaque_backend::resize_backward", _gradient, mutates_args=()
+)
+
+
+@_symbolic_gradient.register_fake
+def _fake_gradient(grad: Any, size: Any, mode: str, *rest: Any) -> torch.Tensor:
+    """Only some kernels keep channels last, which a small static example shows."""
+    align_corners, _, shape = rest
+    small = [2] * grad.dim()
+    example = formatted_like(grad, grad.new_empty(small))
+    answer = _gradient(example, small[2:], mode, align_corners, None, small)
+    return formatted_like(answer, grad.new_empty(shape))
 
 
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    size, mode, *rest = ctx.arguments
-    kernel = _kernel(mode, size, "_backward")
-    return kernel(grad, size, ctx.shape, *_settings(mode, *rest)), *[None] * 4
+    static = all(isinstance(n, int) for n in (*grad.shape, *ctx.shape))
+    gradient = _gradient if static else _symbolic_gradient
+    return gradient(grad, *ctx.arguments), *[None] * 4
 
 
 _resize.register_fake(_resize._init_fn)
@@ -60,8 +91,8 @@ def interpolate(
         or antialias
         or input.dtype != dissolved.dtype
         or not input.is_floating_point()
-        or not all(isinstance(n, int | float) for n in (*input.shape, *dissolved.shape, *factors))
-        or math.prod(dissolved.shape) < _MIN_ELEMENTS
+        or not all(isinstance(n, int | float) for n in factors)
+        or statically_known_true(math.prod(dissolved.shape) < _MIN_ELEMENTS)
     ):
         return dissolved
     size = list(dissolved.shape[2:])
@@ -70,10 +101,11 @@ def interpolate(
 
 
 def is_wrapper(call: Call) -> bool:
-    return call.name == _resize._qualname
+    return call.name in (_resize._qualname, _symbolic_gradient._qualname)
 
 
 def unwrapped(call: Call) -> Call:
-    x, size, mode, *rest = call.args
-    kernel, args = _kernel(mode, size), (x, size, *_settings(mode, *rest))
+    x, size, mode, align_corners, scales, *shape = call.args
+    kernel = _kernel(mode, size, "_backward" if shape else "")
+    args = (x, size, *shape, *_settings(mode, align_corners, scales))
     return dataclasses.replace(call, name=kernel._schema.name, target=kernel, args=args)

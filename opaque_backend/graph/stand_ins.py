@@ -11,7 +11,7 @@ from opaque_backend.graph.cumprod import cumprod
 from opaque_backend.graph.einsum import einsum
 
 
-def _formatted_like(input: Any, result: Any) -> Any:
+def formatted_like(input: Any, result: Any) -> Any:
     """Eager's kernel keeps an image channels-last."""
     # Asking any other tensor for its format could fix a symbolic size.
     if input.dim() < 4 or not statically_known_true(input.stride(1) == 1):
@@ -24,9 +24,7 @@ def _pad(input: Any, pad: Any, mode: str = "constant", value: Any = None) -> Any
         return _wrapped(input, pad)
     result = torch.nn.functional.pad(input, pad, mode, value)
     batched = input.dim() == len(pad) // 2 + 2
-    return (
-        _formatted_like(input, result) if batched and mode in ("reflect", "replicate") else result
-    )
+    return formatted_like(input, result) if batched and mode in ("reflect", "replicate") else result
 
 
 def _wrapped(x: Any, pad: Any) -> Any:
@@ -37,11 +35,11 @@ def _wrapped(x: Any, pad: Any) -> Any:
 
 def _roll(input: Any, shifts: Any, dims: Any = ()) -> Any:
     result = torch.roll(input, shifts, dims)
-    return result if dims in ((), []) else _formatted_like(input, result)
+    return result if dims in ((), []) else formatted_like(input, result)
 
 
 def _channel_shuffle(input: Any, groups: int) -> Any:
-    return _formatted_like(input, torch.channel_shuffle(input, groups))
+    return formatted_like(input, torch.channel_shuffle(input, groups))
 
 
 # A name is that of a tensor's method.
