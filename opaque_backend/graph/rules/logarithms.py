@@ -4,7 +4,7 @@ The float's own exponent is read as an integer, so only the small part that is l
 """
 
 import math
-from decimal import Decimal
+from collections.abc import Callable
 
 import torch
 
@@ -15,7 +15,7 @@ from opaque_backend.graph.rules.registry import prims, rule
 _FRACTION_BITS = {torch.float32: 23, torch.float64: 52}
 
 
-def _logarithm(x: Array, base: int) -> Array:
+def _logarithm(x: Array, of_number: Callable[[float], float]) -> Array:
     bits, width = float_bits(x), _FRACTION_BITS[x.dtype]
     normal = (x >= torch.finfo(x.dtype).tiny) & (x < math.inf)
     # The fraction lies around 1, so that nothing cancels near x = 1.
@@ -23,11 +23,10 @@ def _logarithm(x: Array, base: int) -> Array:
     twos = where(normal, binary("shift_right", offset, width), 0)
     fraction = bitcast(bits - binary("shift_left", twos, width), x.dtype)
     # The head is so short that its product is exact.
-    step = Decimal(2).ln() / Decimal(base).ln()
-    head, count = round(step * 2**16) / 2**16, twos.to(x.dtype)
-    rest = count * float(step - Decimal(head)) + unary("log", fraction) * (1 / math.log(base))
+    head, count = round(of_number(2) * 2**16) / 2**16, twos.to(x.dtype)
+    rest = count * (of_number(2) - head) + unary("log", fraction) * of_number(math.e)
     return count * head + rest
 
 
-rule(prims.log2)(in_float32(lambda x: _logarithm(x, 2)))
-rule(prims.log10)(in_float32(lambda x: _logarithm(x, 10)))
+rule(prims.log2)(in_float32(lambda x: _logarithm(x, math.log2)))
+rule(prims.log10)(in_float32(lambda x: _logarithm(x, math.log10)))
