@@ -31,8 +31,7 @@ def _resize(
 
 
 def _remember(ctx: Any, inputs: Any, output: Any) -> None:
-    ctx.shape = inputs[0].shape
-    ctx.arguments = (*inputs[1:], ctx.shape)
+    ctx.shape, ctx.arguments = inputs[0].shape, inputs[1:]
 
 
 def _gradient(
@@ -66,7 +65,8 @@ def _fake_gradient(grad: Any, size: Any, mode: str, *rest: Any) -> torch.Tensor:
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     static = all(isinstance(n, int) for n in (*grad.shape, *ctx.shape))
     gradient = _gradient if static else _symbolic_gradient
-    return gradient(grad, *ctx.arguments), *[None] * 4
+    arguments = (*ctx.arguments, ctx.shape)
+    return gradient(grad, *arguments), *[None] * 4
 
 
 _resize.register_fake(_resize._init_fn)
