@@ -20,9 +20,9 @@ def optimised(function, *args, folder, **options):
 
 def test_large_weight_is_not_the_operand_that_is_repacked(lowerer, tmp_path):
     x, weight = torch.randn(4, 96), torch.randn(200, 96)
-    assert "f32[200,4]" in optimised(
-        F.linear, x, weight, folder=tmp_path, lowerer=lowerer, tolerance=1e-4
-    )
+    text = optimised(F.linear, x, weight, folder=tmp_path, lowerer=lowerer, tolerance=1e-4)
+    assert "f32[200,4]" in text
+    assert text.count(" fusion(") == 2, "One kernel multiplies, and one transposes the result."
 
 
 def test_one_long_row_stays_out_of_the_matrix_kernel(lowerer, tmp_path):

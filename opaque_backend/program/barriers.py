@@ -19,15 +19,11 @@ def stored(*values: Any) -> Any:
 
 
 def row_major(value: Any) -> Any:
-    """Stored in its own order. For a transpose that is a blocked copy, far faster than a loop."""
+    """Stored in its own order. XLA would keep a transpose in its source's, for slow readers."""
     order: Any = np.arange(value.type.rank)[::-1].copy()
     layouts = ir.ArrayAttr.get([ir.DenseIntElementsAttr.get(order, type=ir.IndexType.get())])
     constraint = stablehlo.CustomCallOp(
-        [value.type],
-        [stored(value)],
-        "LayoutConstraint",
-        operand_layouts=layouts,
-        result_layouts=layouts,
+        [value.type], [value], "LayoutConstraint", operand_layouts=layouts, result_layouts=layouts
     )
     return stored(constraint.result)
 
