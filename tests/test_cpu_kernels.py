@@ -1,12 +1,11 @@
 """The forms that XLA's CPU kernels are given."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
-from support import (
-    check,
-    stablehlo_ops,
-)
+from support import assert_same, check, compiled, stablehlo_ops
 from torch import nn
 from torch._higher_order_ops import while_loop
 
@@ -157,3 +156,24 @@ def test_short_sums_go_term_by_term(shape, dim, lowerer, tmp_path):
     x, weight = torch.randn(shape), torch.randn(shape[-1])
     x.view(-1)[:3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
     assert " reduce(" not in optimised(model, x, weight, folder=tmp_path, lowerer=lowerer)
+
+
+def test_small_powers_are_products_as_precise_as_eager(lowerer, tmp_path):
+    def model(x):
+        return [x**exponent for exponent in (4, 5, 32, -3, -12, 1.5, 2.5, -1.5)]
+
+    edges = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan, 3e38, -3e38, 2e-38, -1])
+    x = torch.cat([edges, torch.randn(10_000) * 3, torch.logspace(-30, 30, 10_000)])
+    assert " power(" not in optimised(model, x, folder=tmp_path, lowerer=lowerer)
+    for actual, expected in zip(compiled(model, lowerer=lowerer)(x), model(x), strict=True):
+        assert_same(actual, expected, rtol=2.4e-7, atol=1.2e-38)
+        assert actual[:2].signbit().tolist() == expected[:2].signbit().tolist()
+
+
+@pytest.mark.parametrize(
+    ("term", "stores"), [(lambda x: x * x.log2(), 1), (F.gelu, 1), (lambda x: x * x.log(), 0)]
+)
+def test_a_summed_formula_is_stored_once_at_most(term, stores, lowerer, tmp_path):
+    x = torch.rand(100, 200)
+    text = optimised(lambda x: term(x).sum(1), x, folder=tmp_path, lowerer=lowerer)
+    assert len(re.findall(r"\[100,200\]\S* fusion\(", text)) == stores

@@ -18,6 +18,7 @@ from opaque_backend.program.cpu_scans import running_sums
 from opaque_backend.runtime.client import lowered_for_cpu
 
 _MIN_ELEMENTS = 1 << 14
+_MAX_MULTIPLIED = 32
 _FLOATS = {"f32": np.float32, "f64": np.float64}
 _DTYPES = _FLOATS | {"i32": np.int32, "i64": np.int64}
 _VECTORISED = {
@@ -36,7 +37,8 @@ def replacements(module: Any) -> dict[str, Any]:
         if (function := choose(op)) is None:
             return None
         attributes = [f"{name} {op.attributes[name]}" for name in op.attributes]
-        key = str([op.operation.name, *attributes, *(value.type for value in op.operands)])
+        operands = [(value.type, _constant(value)) for value in op.operands]
+        key = str([op.operation.name, *attributes, *operands])
         if key not in names:
             names[key] = _merged(module, function, op)
         return func.CallOp([op.result.type], names[key], list(op.operands)).result
@@ -105,16 +107,33 @@ def _cumsum(op: Any) -> Any:
     return functools.partial(running_sums, dim) if whole and trails else None
 
 
-def _for_long_float32(function: Any, op: Any) -> Any:
+def _is_long_float32(op: Any) -> bool:
     type = op.result.type
-    suits = isinstance(type.element_type, ir.F32Type) and math.prod(type.shape) >= _MIN_ELEMENTS
-    return function if suits else None
+    return isinstance(type.element_type, ir.F32Type) and math.prod(type.shape) >= _MIN_ELEMENTS
+
+
+def _for_long_float32(function: Any, op: Any) -> Any:
+    return function if _is_long_float32(op) else None
 
 
 def _power(op: Any) -> Any:
-    """Of a constant base, as in `exp2`."""
-    function = _for_long_float32(_by_logarithm, op)
-    return function if function and 1 < (_constant(op.lhs) or 0) < math.inf else None
+    """Of a constant base, as in `exp2`, or to a small multiple of a half."""
+    if not _is_long_float32(op):
+        return None
+    base, exponent = _constant(op.lhs) or 0, _constant(op.rhs) or 0
+    if 0 < abs(exponent) <= _MAX_MULTIPLIED and (2 * exponent).is_integer():
+        return functools.partial(_by_products, exponent)
+    return _by_logarithm if 1 < base < math.inf else None
+
+
+def _by_products(exponent: float, base: Any, _: Any) -> Any:
+    """In float64, so that only the result is rounded."""
+    wide, whole = base.astype(np.float64), int(abs(exponent))
+    power = lax.integer_pow(wide, whole)
+    if not exponent.is_integer():
+        # The powers of -0 and of -inf are those of 0 and of inf.
+        power = abs(power * lax.sqrt(lax.select(wide == -math.inf, -wide, wide)))
+    return (power if exponent > 0 else 1 / power).astype(base.dtype)
 
 
 def _by_logarithm(base: Any, exponent: Any) -> Any:
