@@ -190,6 +190,45 @@ def test_resize_of_any_size_stays_whole(mode, dims, channels_last):
         assert "aten::index" not in programs.ops
 
 
+def calls_of(programs, name):
+    steps = (step for program in programs for step in program.plan.block.walk())
+    return [call for step in steps for call in step.calls if call.name == name]
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        *(nn.LeakyReLU(), nn.PReLU(16), nn.ELU(), nn.CELU(), nn.Mish(), nn.Softplus()),
+        *(nn.Hardswish(), nn.Hardsigmoid(), nn.GELU(), nn.SiLU()),
+        nn.Sequential(nn.PixelShuffle(2), nn.PixelUnshuffle(2)),
+    ],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_images_train_channels_last_through_a_layer(middle):
+    model = nn.Sequential(nn.Conv2d(16, 16, 3), middle, nn.Conv2d(16, 16, 3))
+    programs = check(model, images().requires_grad_(), islands=None, tolerance=1e-4)
+    between = [c for c in calls_of(programs, "aten::clone") if c.result.tensor.shape[-1] == 18]
+    assert "aten::convolution_backward" in programs.ops and not between
+
+
+def test_images_that_meet_have_one_layout():
+    layer = nn.Conv2d(16, 16, 3, padding=1).requires_grad_(False)
+    programs = check(lambda x, y: layer(x) * y, images(), images(), islands=None, tolerance=1e-4)
+    (product,) = calls_of(programs, "aten::mul")
+    assert [value.tensor.strides[1] for value in product.operands] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("mode", "channels", "last"),
+    [("bilinear", 3, False), ("bilinear", 4, True), ("bicubic", 4, False)],
+)
+def test_few_channels_are_resized_channels_first(mode, channels, last):
+    model = nn.Sequential(nn.Conv2d(16, channels, 3), nn.Upsample(scale_factor=8, mode=mode))
+    programs = check(model, images().requires_grad_(), islands=None, tolerance=1e-3)
+    (resize,) = calls_of(programs, f"aten::upsample_{mode}2d")
+    assert (resize.result.tensor.strides[1] == 1) == last
+
+
 @pytest.mark.parametrize("mode", ["nearest", "trilinear"])
 def test_large_volume_is_resized_in_aten(mode):
     x, op = torch.randn(2, 8, 8, 9, 10, requires_grad=True), f"aten::upsample_{mode}3d"

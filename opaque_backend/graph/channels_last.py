@@ -19,22 +19,29 @@ aten: Any = torch.ops.aten
 FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 TRAINING_NORMS = ("aten::_native_batch_norm_legit_functional", "aten::native_batch_norm_backward")
 _ALIASES = (aten.alias.default, aten.detach.default)
+# These and their gradients. Not every torch tags the activations as pointwise.
+_LAYERS = [
+    *("celu", "elu", "gelu", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "mish", "silu"),
+    *("softplus", "threshold", "_prelu_kernel", "max_pool2d_with_indices", "avg_pool2d"),
+    *(f"{kind}_pad{axes}d" for kind in ("reflection", "replication") for axes in (1, 2, 3)),
+]
 _INDIFFERENT = {*TRAINING_NORMS} | {
     f"aten::{name}"
     for name in (
-        "_native_batch_norm_legit_no_training",
-        *("native_group_norm", "_to_copy", "cat", "empty_like", "fill"),
-        *("max_pool2d_with_indices", "max_pool2d_with_indices_backward", "avg_pool2d"),
-        *("avg_pool2d_backward", "constant_pad_nd", "mean", "sum", "hardtanh", "hardswish"),
-        *("hardsigmoid", "leaky_relu", "hardtanh_backward", "threshold_backward"),
+        *("_native_batch_norm_legit_no_training", "_to_copy", "cat", "empty_like", "fill"),
         *(
-            f"{kind}_pad{axes}d{suffix}"
-            for kind in ("reflection", "replication")
-            for axes in (1, 2, 3)
-            for suffix in ("", "_backward")
+            "native_group_norm",
+            "constant_pad_nd",
+            "mean",
+            "sum",
+            "pixel_shuffle",
+            "pixel_unshuffle",
         ),
+        *(layer + suffix for layer in _LAYERS for suffix in ("", "_backward")),
     )
 }
+# With fewer, ATen resizes a channels-first image about twice as fast.
+_MIN_RESIZED_CHANNELS, _MIN_BICUBIC_CHANNELS = 4, 16
 
 
 def _is_image(value: Value) -> bool:
@@ -81,13 +88,16 @@ def channels_last(graph: Graph, kept: Collection[str]) -> tuple[Graph, dict[Valu
     def twin_or_itself(value: Value) -> Value:
         return twins.get(value, value)
 
+    def make_twin(image: Value, source: Value, reader: Call) -> None:
+        twins[image] = Value(twin_type(image.tensor))
+        calls.append(copy_into(twins[image], source, reader))
+
     for call in graph.calls:
         convolves = is_convolution(call) and call.name not in kept
         if convolves and _is_image(call.args[0]):
             for image in call.args[: 1 if call.name == "aten::convolution" else 2]:
                 if image not in twins and not is_channels_last(image):
-                    twins[image] = Value(twin_type(image.tensor))
-                    calls.append(copy_into(twins[image], image, call))
+                    make_twin(image, image, call)
             first = call.result if call.name == "aten::convolution" else call.result[0]
             images = [first] if first else []
         elif call.target in aliases and call.name not in kept and call.args[0] in twins:
@@ -106,9 +116,12 @@ def channels_last(graph: Graph, kept: Collection[str]) -> tuple[Graph, dict[Valu
         elif _is_indifferent(call, kept) and any(value in twins for value in call.operands):
             if is_resize(call) and not is_channels_last(sliced := twins[call.args[0]]):
                 # ATen's kernel would take an image with gaps for a channels-first one.
-                twins[call.args[0]] = Value(twin_type(sliced.tensor))
-                calls.append(copy_into(twins[call.args[0]], sliced, call))
+                make_twin(call.args[0], sliced, call)
             images = list(filter(_is_image, call.results))
+            # ATen takes ten times as long over mixed layouts as over a copy.
+            for image in call.operands:
+                if image not in twins and _is_whole_channels_first(image, images):
+                    make_twin(image, image, call)
         else:
             calls.append(call)
             continue
@@ -123,6 +136,11 @@ def channels_last(graph: Graph, kept: Collection[str]) -> tuple[Graph, dict[Valu
     return dataclasses.replace(graph, calls=calls, outputs=outputs), twins
 
 
+def _is_whole_channels_first(operand: Value, results: list[Value]) -> bool:
+    whole = _is_image(operand) and any(x.tensor.shape == operand.tensor.shape for x in results)
+    return whole and operand.tensor == operand.tensor.contiguous() and not is_channels_last(operand)
+
+
 def _slices(call: Call, kept: Collection[str]) -> bool:
     if call.target is not aten.slice.Tensor or call.name in kept or not _is_image(call.result):
         return False
@@ -132,4 +150,7 @@ def _slices(call: Call, kept: Collection[str]) -> bool:
 def _is_indifferent(call: Call, kept: Collection[str]) -> bool:
     if not (call.is_aten and call.is_op) or call.name in kept or call.is_random or call.mutates:
         return False
-    return is_resize(call) or call.name in _INDIFFERENT or torch.Tag.pointwise in call.target.tags
+    if is_resize(call):
+        least = _MIN_BICUBIC_CHANNELS if "bicubic" in call.name else _MIN_RESIZED_CHANNELS
+        return _is_image(call.result) and call.result.tensor.shape[1] >= least
+    return call.name in _INDIFFERENT or torch.Tag.pointwise in call.target.tags
