@@ -420,6 +420,16 @@ def test_as_jax_under_jit(x64, tmp_path):
     assert result["n"].tolist() == expected["n"].tolist()
 
 
+def test_as_jax_gets_the_cpus_rewrites_only_on_a_cpu():
+    layer, x = nn.Conv3d(16, 32, 3, 2, 1).requires_grad_(False), torch.randn(2, 16, 9, 12, 12)
+    weights, function = ob.export(nn.Sequential(layer, Wrapped(torch.sin)), (x,)).as_jax()
+    jitted = jax.jit(function)
+    np.testing.assert_allclose(jitted(weights, x.numpy()), layer(x).sin(), atol=1e-5)
+    for platform in ("cpu", "cuda"):
+        text = jitted.trace(weights, x.numpy()).lower(lowering_platforms=(platform,)).as_text()
+        assert ("stablehlo.convolution" in text) == (platform == "cuda")
+
+
 def test_as_jax_returns_updates_and_refuses_what_it_cannot_do():
     weights, function = ob.export(nn.BatchNorm1d(2), (torch.randn(4, 2),)).as_jax()
     _, updated = jax.jit(function)(weights, np.full((4, 2), 10, np.float32))

@@ -1,6 +1,6 @@
 """StableHLO artifacts: tidying, reading and specialising them, and calling one from JAX."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,9 @@ from jaxlib.mlir.dialects import func, stablehlo
 
 from opaque_backend.errors import CompileError
 from opaque_backend.lowering.locations import is_scoped, readable
+
+# Changes a module in place.
+type Rewrite = Callable[[Any], None]
 
 # Old enough for other compilers to read, and new enough for all that the lowerers emit.
 STABLEHLO_VERSION = "1.10.0"
@@ -35,11 +38,16 @@ _region = multiple_results("opaque_region")
 
 
 def call_artifact(
-    artifact: bytes, results: Sequence[Any], *arguments: Any, precision: str = ""
+    artifact: bytes,
+    results: Sequence[Any],
+    *arguments: Any,
+    precision: str = "",
+    for_cpu: Rewrite | None = None,
 ) -> list[Any]:
-    """With `precision`, every matrix product gets it."""
+    """With `precision`, every matrix product gets it. `for_cpu` applies if JAX lowers for one."""
     avals = tuple(jax.core.ShapedArray(result.shape, result.dtype) for result in results)
-    return list(_region.bind(*arguments, artifact=artifact, results=avals, precision=precision))
+    settings = {"precision": precision, "for_cpu": for_cpu}
+    return list(_region.bind(*arguments, artifact=artifact, results=avals, **settings))
 
 
 def operations(root: Any) -> list[Any]:
@@ -186,7 +194,9 @@ def _absorb_padding(window: Any) -> None:
             pad.erase()
 
 
-def _merge(ctx: Any, *operands: Any, artifact: bytes, results: Any, precision: str) -> Any:
+def _merge(
+    ctx: Any, *operands: Any, artifact: bytes, results: Any, precision: str, for_cpu: Any
+) -> Any:
     context = ctx.module_context
     module = deserialize_portable_artifact(artifact, context.context)
     flatten(module)
@@ -196,6 +206,8 @@ def _merge(ctx: Any, *operands: Any, artifact: bytes, results: Any, precision: s
         elif op.name == "stablehlo.dot_general" and precision:
             both = [stablehlo.PrecisionAttr.get(precision.upper())] * 2
             op.attributes["precision_config"] = ir.ArrayAttr.get(both)
+    if for_cpu and tuple(context.platforms) == ("cpu",):
+        for_cpu(module)
     signature = main_function(module).type
     expected = [ir.RankedTensorType.get(r.shape, mlir.dtype_to_ir_type(r.dtype)) for r in results]
     wanted = ir.FunctionType.get([operand.type for operand in operands], expected)

@@ -15,7 +15,7 @@ from opaque_backend.graph.core import Function, Instr, inverse
 from opaque_backend.graph.ir import Value, leaves, mapped
 from opaque_backend.graph.plan import Plan, Region
 from opaque_backend.lowering import with_jax
-from opaque_backend.lowering.artifacts import call_artifact
+from opaque_backend.lowering.artifacts import Rewrite, call_artifact
 from opaque_backend.lowering.dtypes import JAX_DTYPES
 from opaque_backend.lowering.locations import pieces, scope
 from opaque_backend.lowering.worker_client import lower_in_worker
@@ -51,8 +51,12 @@ def lower_regions(
     user_lowerings: Mapping[str, Callable[..., Any]],
     symbols: Mapping[str, Any] | None = None,
     located: bool = False,
+    for_cpu: Rewrite | None = None,
 ) -> dict[Region, Traceable]:
-    """With `located`, each op is traced under the scope of its label."""
+    """With `located`, each op is traced under the scope of its label.
+
+    `for_cpu` rewrites each stored region, if JAX lowers it for a CPU.
+    """
     symbols = symbols or {}
     cut = {
         region: list(pieces(region.function, region.labels if located else None))
@@ -71,7 +75,7 @@ def lower_regions(
 
     def run(region: Region, *arguments: Any) -> list[Any]:
         if region.artifact is not None:
-            return _call_stored(plan, region, region.artifact, arguments)
+            return _call_stored(plan, region, region.artifact, arguments, for_cpu)
         if region.function is None:
             with scope(region.calls[0].label if located else None):
                 body = user_lowerings[region.calls[0].name]
@@ -104,12 +108,15 @@ def _call_lowered(function: Function, artifact: bytes, *arguments: Any) -> list[
     return call_artifact(artifact, results, *(arguments or [np.float32(0)]), precision=precision)
 
 
-def _call_stored(plan: Plan, region: Region, artifact: bytes, held: Sequence[Any]) -> list[Any]:
+def _call_stored(
+    plan: Plan, region: Region, artifact: bytes, held: Sequence[Any], for_cpu: Rewrite | None
+) -> list[Any]:
     """A stored region takes and returns row-major arrays."""
     types = [(v.tensor.shape, JAX_DTYPES[v.tensor.dtype]) for v in region.results]
     types += [((), np.dtype(bool))] * len(region.checks)
     specs = [jax.ShapeDtypeStruct(*type) for type in types]
-    outputs = call_artifact(artifact, specs, *logical_arrays(plan, region.operands, held))
+    operands = logical_arrays(plan, region.operands, held)
+    outputs = call_artifact(artifact, specs, *operands, for_cpu=for_cpu)
     count = len(region.results)
     return held_arrays(plan, region.results, outputs[:count]) + outputs[count:]
 

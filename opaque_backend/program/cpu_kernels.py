@@ -26,9 +26,14 @@ _REWRITES = {
 }
 
 
+def replace_slow_ops(module: Any) -> None:
+    """The rewrites that pay even without `kernel_options`."""
+    _rewrite(module, replacements(module))
+
+
 def suit_cpu_kernels(module: Any) -> None:
     # These come first, since they bring products and pads of their own.
-    _rewrite(module, replacements(module))
+    replace_slow_ops(module)
     _rewrite(module, _REWRITES)
 
 
