@@ -14,8 +14,8 @@ from opaque_backend.graph.cost import core_seconds
 from opaque_backend.graph.placement import FASTER_IN_ATEN
 from opaque_backend.graph.plan import Control, Island, Plan
 
-# A stay in XLA shorter than this would not pay for waking many threads, or for just one more.
-_SHORT_STAY_SECONDS, _SHORT_STAY_SECONDS_FOR_TWO = 300e-6, 1e-3
+# A stay in XLA shorter than this would not pay for waking more threads.
+_SHORT_STAY_SECONDS = 300e-6
 _PARKED_STAY_SECONDS = 50e-6
 
 
@@ -32,8 +32,6 @@ def threading_for(plan: Plan) -> Threading:
     seconds = sum(core_seconds(step) for step in plan.regions) / max(stays, 1)
     shared = any(island.reason == FASTER_IN_ATEN for island in plan.islands)
     loops = any(isinstance(step, Control) for step in steps)
-    threads = torch.get_num_threads()
-    short = _SHORT_STAY_SECONDS if threads > 2 else _SHORT_STAY_SECONDS_FOR_TWO
-    if shared and seconds <= short and not loops:
+    if shared and seconds <= _SHORT_STAY_SECONDS and not loops:
         return Threading(1, False)
-    return Threading(threads, seconds > _PARKED_STAY_SECONDS)
+    return Threading(torch.get_num_threads(), seconds > _PARKED_STAY_SECONDS)
