@@ -29,14 +29,8 @@ _INDIFFERENT = {*TRAINING_NORMS} | {
     f"aten::{name}"
     for name in (
         *("_native_batch_norm_legit_no_training", "_to_copy", "cat", "empty_like", "fill"),
-        *(
-            "native_group_norm",
-            "constant_pad_nd",
-            "mean",
-            "sum",
-            "pixel_shuffle",
-            "pixel_unshuffle",
-        ),
+        *("native_group_norm", "constant_pad_nd", "mean", "sum"),
+        *("pixel_shuffle", "pixel_unshuffle"),
         *(layer + suffix for layer in _LAYERS for suffix in ("", "_backward")),
     )
 }
