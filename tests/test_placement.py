@@ -18,7 +18,7 @@ from support import (
 )
 from torch import Tensor, nn
 
-from opaque_backend.graph import convolutions, placement, remembered
+from opaque_backend.graph import placement
 
 
 class Residual(nn.Module):
@@ -331,89 +331,21 @@ def test_bfloat16_products_write_into_xlas_buffer_where_the_cpu_has_them(monkeyp
     ]
 
 
-@pytest.mark.parametrize("freeze", [False, True])
-def test_packed_weights_belong_to_their_model_and_die_with_it(freeze):
+def test_frozen_weights_belong_to_their_model_and_die_with_it():
     x = images()
     for _ in range(3):
         model = Residual().eval().requires_grad_(False)
-        assert_same(compiled(model, freeze=freeze)(x), model(x), rtol=1e-4, atol=1e-4)
+        assert_same(compiled(model, freeze=True)(x), model(x), rtol=1e-4, atol=1e-4)
     storage = weakref.ref(model.convs[0].weight.untyped_storage())
     del model
     gc.collect()
     assert storage() is None
 
 
-@pytest.fixture
-def packings(monkeypatch):
-    """Each kernel that gets packed, for as long as it is kept."""
-    found, pack = [], convolutions._packed
-
-    def watched(*args):
-        kernel, bias = pack(*args)
-        found.append(weakref.ref(kernel))
-        return kernel, bias
-
-    monkeypatch.setattr(convolutions, "_packed", watched)
-    return found
-
-
-def test_kernel_is_packed_again_after_any_write_and_only_then(packings):
-    model, x = Residual().eval().requires_grad_(False), images()
-    run = compiled(model)
-    run(x)
-    floats = [tensor for tensor in model.state_dict().values() if tensor.is_floating_point()]
-    for count, tensor in enumerate(floats, 3):
-        # No version counter sees this.
-        tensor.numpy().reshape(-1)[-1] += 1
-        for _ in range(2):
-            assert_same(run(x), model(x), rtol=1e-4, atol=1e-4)
-        assert len(packings) == count
-    assert sum(kernel() is not None for kernel in packings) == 2
-    del model, run, floats, tensor
-    torch.compiler.reset()
-    gc.collect()
-    assert not any(kernel() for kernel in packings)
-
-
-def test_one_packed_kernel_serves_every_image_size(packings):
-    layer = nn.Conv2d(32, 48, 3, padding=1).requires_grad_(False)
-    for shape in [(2, 32, 20, 20), (1, 32, 7, 9), (5, 32, 3, 70)]:
-        x = torch.randn(shape).to(memory_format=torch.channels_last)
-        check(layer, x, islands=["aten::convolution"], dynamic=False, tolerance=1e-4)
-    assert len(packings) == 1
-
-
-def test_same_bytes_under_other_strides_are_another_kernel(packings):
-    x, kernel = images().to(memory_format=torch.channels_last), torch.randn(16, 16, 3, 3)
-    run = compiled(lambda x, kernel: F.conv2d(x, kernel), dynamic=False)
-    for view in (kernel, kernel.mT, kernel.transpose(0, 1)):
-        assert_same(run(x, view), F.conv2d(x, view), rtol=1e-4, atol=1e-4)
-    assert len(packings) == 3
-
-
-def test_kernels_are_kept_only_while_there_is_room(packings, monkeypatch):
-    gc.collect()
-    held = sum(remembered._copied_bytes.values())
-    monkeypatch.setattr(remembered, "MAX_COPIED_BYTES", held + 10_000)
-    for _ in range(2):
-        layers = nn.Sequential(nn.Conv2d(16, 16, 3), nn.Conv2d(16, 16, 3)).requires_grad_(False)
-        run, x = compiled(layers), images()
-        for _ in range(2):
-            assert_same(run(x), layers(x), rtol=1e-4, atol=1e-4)
-        assert [kernel() is not None for kernel in packings] == [True, False, False]
-        del layers, run, packings[:]
-        gc.collect()
-
-
-def test_training_keeps_no_kernel(packings):
-    programs = check(nn.Conv2d(16, 16, 3), images(), islands=None, tolerance=1e-4)
-    assert "aten::convolution" in programs.ops and not packings
-
-
 @pytest.mark.parametrize("freeze", [False, True])
 def test_frozen_separable_network_runs_on_packed_kernels(freeze):
-    separable = nn.Conv2d(64, 64, 3, padding=1, groups=64), nn.Conv2d(64, 64, 1)
-    layers = [(layer, nn.BatchNorm2d(64), nn.ReLU6()) for layer in separable]
+    convolutions = nn.Conv2d(64, 64, 3, padding=1, groups=64), nn.Conv2d(64, 64, 1)
+    layers = [(layer, nn.BatchNorm2d(64), nn.ReLU6()) for layer in convolutions]
     model = nn.Sequential(*layers[0], *layers[1]).eval().requires_grad_(False)
     x = torch.randn(2, 64, 20, 20).to(memory_format=torch.channels_last)
     check(model, x, islands=["aten::convolution"] * 2 * freeze, freeze=freeze, tolerance=1e-4)

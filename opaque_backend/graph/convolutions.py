@@ -5,15 +5,13 @@ A chain of such islands never returns to XLA, so it copies nothing and keeps to 
 
 import collections
 import dataclasses
-import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
 from opaque_backend.graph.channels_last import FORMATS
 from opaque_backend.graph.ir import Call, Graph, Value, leaves
-from opaque_backend.graph.remembered import remembered
 from opaque_backend.graph.rules.windows import per_axis
 
 aten: Any = torch.ops.aten
@@ -23,30 +21,25 @@ _ACTIVATIONS = {aten.silu.default: "swish", aten.sigmoid.default: "sigmoid"}
 _CLAMPS = {aten.relu.default: (0, None), aten.hardtanh.default: (-1, 1)}
 
 
-def _folded(eps: Any, weight: Any, bias: Any, *norm: Any) -> tuple[Any, Any]:
-    if not norm:
-        return weight, bias
-    gain, shift, mean, variance = norm
+def _folded(weight: Any, bias: Any, *norm: Any) -> tuple[Any, Any]:
+    """The kernel must be copied into channels-last anyway, so scaling it costs little."""
+    gain, shift, mean, variance, eps = norm
     scale = (variance + eps).rsqrt_()
     scale = scale if gain is None else scale.mul_(gain)
     offset = (mean.neg() if bias is None else bias - mean).mul_(scale)
-    scaled = weight * scale.view(-1, *[1] * (weight.dim() - 1))
+    scaled = weight.clone(memory_format=FORMATS[weight.dim()])
+    scaled.mul_(scale.view(-1, *[1] * (weight.dim() - 1)))
     return scaled, offset if shift is None else offset.add_(shift)
 
 
-def _packed(geometry: Any, input_shape: Any, eps: Any, *weights: Any) -> tuple[Any, Any]:
-    """The kernel serves an input of any shape, and that one fastest."""
-    weight, bias = _folded(eps, *weights)
-    return mkldnn._reorder_convolution_weight(weight, *geometry, input_shape), bias
+def _packed(weight: Any, geometry: Any, input_shape: Any) -> Any:
+    return mkldnn._reorder_convolution_weight(weight, *geometry, input_shape)
 
 
 def _convolution(
     x: Any, weight: Any, bias: Any, geometry: Any, added: Any, activation: str, clamp: Any
 ) -> Any:
     convolve = mkldnn._convolution_pointwise
-    if not (weight.is_mkldnn or weight.is_contiguous(memory_format=FORMATS[weight.dim()])):
-        # ATen would make it channels-last, slowly, and oneDNN would then reorder it again.
-        weight = weight.to_mkldnn()
     if added is None:
         result = convolve.default(x, weight, bias, *geometry, activation, [], "")
     else:
@@ -55,7 +48,7 @@ def _convolution(
     return result if clamp is None else result.clamp_(*clamp)
 
 
-def fuse_convolutions(graph: Graph, kept: Collection[str], frozen: bool, trains: bool) -> Graph:
+def fuse_convolutions(graph: Graph, kept: Collection[str], prepack: bool) -> Graph:
     if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
         return graph
     readers: dict[Value, list[Call | None]] = collections.defaultdict(list)
@@ -65,7 +58,6 @@ def fuse_convolutions(graph: Graph, kept: Collection[str], frozen: bool, trains:
     for value in leaves(graph.outputs, Value):
         readers[value].append(None)
     replacements: dict[Call, list[Call]] = {}
-    lasting = {} if trains else {value: at for at, value in enumerate(graph.inputs)}
 
     def follower(value: Value, *targets: Any) -> Call | None:
         """The only reader of `value`, if it is one of `targets` and makes nothing else."""
@@ -81,20 +73,15 @@ def fuse_convolutions(graph: Graph, kept: Collection[str], frozen: bool, trains:
             *(list(per_axis(v, len(x.tensor.shape) - 2)) for v in (padding, strides, dilation)),
             groups,
         ]
-        chain, weights, eps, added, clamp = [call], [weight, bias], None, None, None
+        chain, preparation, added, clamp = [call], [], None, None
         if norm := follower(call.result, aten._native_batch_norm_legit_no_training.default):
-            weights, eps = [*weights, *norm.args[1:5]], norm.args[6]
+            statistics = (*norm.args[1:5], norm.args[6])
+            given, (weight, bias) = (weight, bias), (Value(), Value())
+            preparation.append(_glue(_folded, (*given, *statistics), (weight, bias)))
             chain.append(norm)
-        pack = functools.partial(_packed, geometry, list(x.tensor.shape), eps)
-        prepare: Any = functools.partial(_folded, eps) if norm else None
-        if frozen:
-            prepare = pack
-        elif site := _site(weights, lasting):
-            prepare = functools.partial(remembered, pack, f"{site} {geometry} {eps}")
-        preparation = []
-        if prepare:
-            weight, bias = Value(), Value() if bias or norm else None
-            preparation = [Call(call.name, prepare, (*weights,), {}, (weight, bias), glue=True)]
+        if prepack:
+            preparation.append(_glue(_packed, (weight, geometry, list(x.tensor.shape)), Value()))
+            weight = preparation[-1].result
         total = follower(chain[-1].results[0], aten.add.Tensor)
         if (
             total
@@ -123,8 +110,5 @@ def _is_fusible(call: Call) -> bool:
     return len(call.result.tensor.shape) in FORMATS and call.result.tensor.dtype == torch.float32
 
 
-def _site(weights: Sequence[Value | None], lasting: Mapping[Value, int]) -> str:
-    """What tells these weights from others, if all are dense and outlast the call."""
-    if not all(v in lasting and v.tensor.plain and v.tensor.order for v in weights if v):
-        return ""
-    return " ".join(f"{lasting[v]}: {v.tensor}{v.tensor.strides}" if v else "-" for v in weights)
+def _glue(function: Any, args: tuple[Any, ...], result: Any) -> Call:
+    return Call("aten::convolution", function, args, {}, result, glue=True)

@@ -63,7 +63,7 @@ _WITH_CONVOLUTIONS = {
 }
 
 
-def place(graph: Graph, options: Options, rebound: Collection[str], trains: bool) -> Graph:
+def place(graph: Graph, options: Options, rebound: Collection[str]) -> Graph:
     """Ops in `rebound` are the user's to run, and stay as they are."""
     kept = {*rebound, *options.opaque_ops}
     if options.rng == "torch":
@@ -77,12 +77,12 @@ def place(graph: Graph, options: Options, rebound: Collection[str], trains: bool
         return graph
     # Unless what it saves is channels-last too, training would convert every activation twice.
     ends = leaves([graph.inputs, graph.outputs], Value)
-    normalises = any(call.name in TRAINING_NORMS for call in graph.calls)
-    if not normalises or any(map(is_channels_last, ends)):
+    trains = any(call.name in TRAINING_NORMS for call in graph.calls)
+    if not trains or any(map(is_channels_last, ends)):
         graph = without_dead_calls(channels_last(graph, kept)[0])
     if not _convolves(call for call in graph.calls if call.placed):
         return graph
-    graph = with_exact_batch_norms(fuse_convolutions(graph, kept, options.freeze, trains))
+    graph = with_exact_batch_norms(fuse_convolutions(graph, kept, prepack=options.freeze))
     free = {call for call in _eligible(graph, kept) if call.is_pure and not call.placed}
     # On channels-last images, ATen's kernel for that op loses several digits.
     inexact = {call for call in free if call.name == "aten::native_group_norm"}

@@ -112,7 +112,7 @@ class CompiledGraph:
             graph = write_in_place(graph)
             if options.shares_memory:
                 policy = dataclasses.replace(policy, direct_route=direct_route)
-                graph = place(graph, options, BINDINGS.names(), self.origin.kind != "inference")
+                graph = place(graph, options, BINDINGS.names())
             plan = partition(self._folded(graph) if self._residents.tensors else graph, policy)
             return compile_plan(plan, self.lowerer, options, self._residents)
 
