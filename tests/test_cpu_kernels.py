@@ -1,5 +1,6 @@
 """The forms that XLA's CPU kernels are given."""
 
+import functools
 import re
 
 import pytest
@@ -177,3 +178,30 @@ def test_a_summed_formula_is_stored_once_at_most(term, stores, lowerer, tmp_path
     x = torch.rand(100, 200)
     text = optimised(lambda x: term(x).sum(1), x, folder=tmp_path, lowerer=lowerer)
     assert len(re.findall(r"\[100,200\]\S* fusion\(", text)) == stores
+
+
+@pytest.mark.parametrize(
+    ("threads", "left", "right", "transposed", "shares"),
+    [
+        (2, (256, 96), (96, 128), False, "2,128,128"),
+        (2, (98, 128), (384, 128), True, "2,98,192"),
+        (2, (63, 320), (320, 192), False, "2,63,192"),
+        (2, (32, 256), (256, 256), True, "2,128,32"),
+        (3, (98, 128), (384, 128), True, "3,98,128"),
+        (1, (98, 128), (384, 128), True, "98,384"),
+        (2, (128, 384), (384, 384), True, "128,384"),
+        (2, (97, 128), (383, 128), True, "97,383"),
+    ],
+    ids=["rows", "columns", "terms", "weight first", "three", "one", "many tiles", "odd"],
+)
+def test_product_of_one_tile_is_shared_among_the_threads(
+    threads, left, right, transposed, shares, lowerer, tmp_path, request
+):
+    def model(x, weight):
+        return (x @ (weight.t() if transposed else weight) + 1).relu()
+
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    x, weight = torch.randn(left) / 16, torch.randn(right)
+    text = optimised(model, x, weight, folder=tmp_path, lowerer=lowerer, tolerance=1e-5)
+    assert re.findall(r"= f32\[([\d,]+)\]\S* dot\(", text) == [shares]

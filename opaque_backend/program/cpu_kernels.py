@@ -20,7 +20,6 @@ from opaque_backend.program.cpu_replacements import replacements
 _REWRITES = {
     "broadcast_in_dim": computed_once,
     "concatenate": joined_once,
-    "dot_general": faster_product,
     "pad": padded_once,
     "reduce": faster_reduction,
 }
@@ -31,10 +30,10 @@ def replace_slow_ops(module: Any) -> None:
     _rewrite(module, replacements(module))
 
 
-def suit_cpu_kernels(module: Any) -> None:
+def suit_cpu_kernels(module: Any, threads: int) -> None:
     # These come first, since they bring products and pads of their own.
     replace_slow_ops(module)
-    _rewrite(module, _REWRITES)
+    _rewrite(module, _REWRITES | {"dot_general": lambda dot: faster_product(dot, threads)})
 
 
 def kernel_options(module: Any) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from opaque_backend.program.barriers import (
     row_major,
     stored,
 )
+from opaque_backend.program.cpu_shares import columns_of, product, shared_product
 
 # The widths at which the matrix kernel wastes little.
 _WHOLE_TILES = (*range(2, 9), 16, 32, 64, 128)
@@ -36,7 +37,7 @@ def _as_bfloat16(value: Any) -> Any:
     return source if isinstance(source.type.element_type, ir.BF16Type) else None
 
 
-def faster_product(dot: Any) -> Any:
+def faster_product(dot: Any, threads: int) -> Any:
     """Only float32 products of plain or batched matrices."""
     numbers, type = stablehlo.DotDimensionNumbers(dot.dot_dimension_numbers), dot.result.type
     lhs, rhs, batch = dot.lhs, dot.rhs, numbers.lhs_batching_dimensions
@@ -65,15 +66,15 @@ def faster_product(dot: Any) -> Any:
             return None
         if right == left and columns * (inner + rows) < rows * inner:
             # The other operand and the result are less to transpose.
-            return _swapped(_along_rows(_swapped(rhs, lhs), lhs, left))
+            return _swapped(_along_rows(_swapped(rhs, lhs), lhs, left[0], threads))
         if columns < _MIN_TRANSPOSE_REUSE:
             return None
         lhs = _swapped(lhs, rhs)
     if narrow and rows == 1 and not batch:
         # For a single row XLA would widen the whole weight.
-        twice = _along_rows(stored(stablehlo.concatenate([lhs, lhs], 0)), rhs, right)
+        twice = _along_rows(stored(stablehlo.concatenate([lhs, lhs], 0)), rhs, right[0], threads)
         return stablehlo.slice(stored(twice), [0, 0], type.shape, [1, 1])
-    return _along_rows(lhs, rhs, right)
+    return _along_rows(lhs, rhs, right[0], threads)
 
 
 def _term_by_term(type: Any, *factors: tuple[Any, int]) -> Any:
@@ -92,26 +93,25 @@ def _term_by_term(type: Any, *factors: tuple[Any, int]) -> Any:
     return functools.reduce(stablehlo.add, map(stablehlo.multiply, *sides))
 
 
-def _along_rows(lhs: Any, rhs: Any, right: list[int]) -> Any:
-    """The product that sums over the last dimension of `lhs`, and over `right` of `rhs`."""
-    *stack, rows, inner = lhs.type.shape
-    batch = list(range(len(stack)))
-    (columns,) = (n for dim, n in enumerate(rhs.type.shape) if dim not in batch + right)
-    numbers = stablehlo.DotDimensionNumbers.get(batch, batch, [len(stack) + 1], right)
-
-    def product(a: Any, b: Any, *shape: int) -> Any:
-        type = ir.RankedTensorType.get(shape, ir.F32Type.get())
-        result = stablehlo.dot_general(type, a, b, numbers, [])
-        # XLA would join it to a sum or a transpose that follows, and miss the fast kernel.
-        large = rows > 1 and math.prod(shape) * inner >= _MIN_STORED_PRODUCTS
-        return stored(result) if large else result
-
-    if rows == 1 < columns and right == [1] and not batch:
-        # XLA would sum a transposed row, in a kernel that is up to three times slower.
-        return stablehlo.transpose(product(rhs, lhs, columns, 1), [1, 0])
+def _along_rows(lhs: Any, rhs: Any, summed: int, threads: int) -> Any:
+    """The product that sums over the last dimension of `lhs`, and over that one of `rhs`."""
+    (*stack, rows, inner), columns = lhs.type.shape, columns_of(rhs, summed)
+    if rows == 1:
+        if columns > 1 and summed == 1 and not stack:
+            # XLA would sum a transposed row, in a kernel that is up to three times slower.
+            return stablehlo.transpose(product(rhs, lhs, summed), [1, 0])
+        return product(lhs, rhs, summed)
     # The kernel repacks its right operand on each call, so a large weight goes on the left. The
     # other operand and the result are then transposed in the weight's place.
     moves_less = rows * (inner + columns) < min(inner * columns // 2, _MAX_TRANSPOSED_ELEMENTS)
-    if right == [1] and not batch and rows in _WHOLE_TILES and moves_less:
-        return _swapped(product(rhs, lhs, columns, rows))
-    return product(lhs, rhs, *stack, rows, columns)
+    if summed == 1 and not stack and rows in _WHOLE_TILES and moves_less:
+        return _swapped(_in_fast_kernel(rhs, lhs, summed, threads))
+    return _in_fast_kernel(lhs, rhs, summed, threads)
+
+
+def _in_fast_kernel(lhs: Any, rhs: Any, summed: int, threads: int) -> Any:
+    if math.prod(lhs.type.shape) * columns_of(rhs, summed) < _MIN_STORED_PRODUCTS:
+        return product(lhs, rhs, summed)
+    shared = shared_product(lhs, rhs, summed, threads)
+    # XLA would join it to a sum or a transpose that follows, and miss the fast kernel.
+    return shared or stored(product(lhs, rhs, summed))

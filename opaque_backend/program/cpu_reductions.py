@@ -64,13 +64,13 @@ def _has_few_terms(total: Any) -> bool:
 def _term_by_term(total: Any) -> Any:
     """The kernel for sums would first store what is broadcast, and is slow on short rows."""
     (x, start), (dim,), type = total.operands, total.dimensions, total.result.type
-    terms = [stablehlo.reshape(type, part) for part in _parts(x, dim, x.type.shape[dim])]
+    terms = [stablehlo.reshape(type, part) for part in equal_parts(x, dim, x.type.shape[dim])]
     return stored(
         functools.reduce(stablehlo.add, terms, stablehlo.broadcast_in_dim(type, start, []))
     )
 
 
-def _parts(x: Any, dim: int, count: int) -> Iterator[Any]:
+def equal_parts(x: Any, dim: int, count: int) -> Iterator[Any]:
     shape = x.type.shape
     starts, limits, rows = [0] * len(shape), list(shape), shape[dim] // count
     for first in range(0, shape[dim], rows):
@@ -90,5 +90,5 @@ def _fold_rows(total: Any) -> None:
     if len(shape) - 1 in dims or math.prod(shape) < _MIN_ELEMENTS:
         return
     for count, dim in ((n, dim) for n in _FOLDS for dim in dims if shape[dim] % n == 0):
-        total.operands[0] = stored(functools.reduce(stablehlo.add, _parts(x, dim, count)))
+        total.operands[0] = stored(functools.reduce(stablehlo.add, equal_parts(x, dim, count)))
         return

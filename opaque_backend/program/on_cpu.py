@@ -100,7 +100,7 @@ class CpuExecutable(Executable):
             log.info("Compiling program %s through %s", key[:12], self.lowerer)
             stage(f"lowering through {self.lowerer}")
             module = self._module(donated)
-            suit_cpu_kernels(module)
+            suit_cpu_kernels(module, threads)
             accept_donations(module, donated)
             stage("optimising in XLA")
             loaded = self._compile(module, device)
