@@ -18,6 +18,11 @@ def optimised(function, *args, folder, **options):
     return "".join(path.read_text() for path in folder.rglob("*optimised.hlo"))
 
 
+def products(text):
+    """The shape of each one's result."""
+    return re.findall(r"= f32\[([\d,]+)\]\S* dot\(", text)
+
+
 def test_large_weight_is_not_the_operand_that_is_repacked(lowerer, tmp_path):
     x, weight = torch.randn(4, 96), torch.randn(200, 96)
     text = optimised(F.linear, x, weight, folder=tmp_path, lowerer=lowerer, tolerance=1e-4)
@@ -204,4 +209,30 @@ def test_product_of_one_tile_is_shared_among_the_threads(
     torch.set_num_threads(threads)
     x, weight = torch.randn(left) / 16, torch.randn(right)
     text = optimised(model, x, weight, folder=tmp_path, lowerer=lowerer, tolerance=1e-5)
-    assert re.findall(r"= f32\[([\d,]+)\]\S* dot\(", text) == [shares]
+    assert products(text) == [shares]
+
+
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs", "blocks"),
+    [
+        (1024, 40, 48, "4,40,48"),
+        (3920, 96, 33, "16,96,33"),
+        (2560, 70, 13, "10,13,70"),
+        (1031, 40, 48, "40,48"),
+        (1024, 384, 384, "384,384"),
+    ],
+    ids=["few blocks", "many blocks", "narrow", "prime", "large result"],
+)
+def test_long_sum_of_a_weight_gradient_goes_in_blocks(
+    rows, outputs, inputs, blocks, lowerer, tmp_path
+):
+    grad, x = torch.randn(rows, outputs) / 64, torch.randn(rows, inputs)
+    options = {"folder": tmp_path, "lowerer": lowerer, "tolerance": 1e-5}
+    assert products(optimised(lambda grad, x: grad.t() @ x, grad, x, **options)) == [blocks]
+
+
+def test_one_row_for_each_of_many_matrices_is_a_sum(lowerer, tmp_path):
+    weights, values = torch.randn(3, 11, 1, 500).softmax(-1), torch.randn(3, 11, 500, 65)
+    values[0, 1, 2, 3], values[1, 2, 3, 4] = torch.nan, torch.inf
+    text = optimised(torch.matmul, weights, values, folder=tmp_path, lowerer=lowerer)
+    assert " reduce(" in text and not products(text)

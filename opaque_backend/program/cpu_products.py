@@ -14,7 +14,8 @@ from opaque_backend.program.barriers import (
     row_major,
     stored,
 )
-from opaque_backend.program.cpu_shares import columns_of, product, shared_product
+from opaque_backend.program.cpu_batches import long_product, shared_product
+from opaque_backend.program.emit import float32_sum, free_size, product, reshaped
 
 # The widths at which the matrix kernel wastes little.
 _WHOLE_TILES = (*range(2, 9), 16, 32, 64, 128)
@@ -22,6 +23,7 @@ _MAX_TRANSPOSED_ELEMENTS = 1 << 19
 # How often the product must read each element for a transpose to pay.
 _MIN_TRANSPOSE_REUSE = 32
 _MIN_STORED_PRODUCTS = 1 << 18
+_MIN_SUMMED_ELEMENTS = 1 << 20
 _FEW_TERMS, _MAX_TINY_ELEMENTS, _MANY = range(2, 9), 64, 64
 _POINT_WIDTHS = range(2, 5)
 
@@ -60,8 +62,12 @@ def faster_product(dot: Any, threads: int) -> Any:
     for operand in (lhs, rhs):
         if made_by(operand) == "reshape":
             apart_from_operand(operand.owner)
+    if left == right == [0] and not narrow and (blocked := long_product(lhs, rhs)):
+        return blocked
+    if batch and not narrow and rows == 1 < columns and right == [type.rank - 2] and _is_large(rhs):
+        return reshaped(_weighted_sum(lhs, rhs), *type.shape)
     if left != [type.rank - 1]:
-        # The fast kernel reads its left operand only along the sum.
+        # The fast kernel is slower on a left operand that does not lie along the sum.
         if min(rows, columns) == 1 or max(rows, columns) < _MIN_TRANSPOSE_REUSE:
             return None
         if right == left and columns * (inner + rows) < rows * inner:
@@ -93,14 +99,26 @@ def _term_by_term(type: Any, *factors: tuple[Any, int]) -> Any:
     return functools.reduce(stablehlo.add, map(stablehlo.multiply, *sides))
 
 
+def _is_large(matrices: Any) -> bool:
+    return math.prod(matrices.type.shape) >= _MIN_SUMMED_ELEMENTS
+
+
+def _weighted_sum(weights: Any, matrices: Any) -> Any:
+    """Of each matrix's rows. XLA's own kernel for that keeps to one thread."""
+    *shape, _ = matrices.type.shape
+    weights = reshaped(stored(weights), *shape)
+    spread = stablehlo.broadcast_in_dim(matrices.type, weights, range(len(shape)))
+    return stored(float32_sum(stablehlo.multiply(spread, stored(matrices)), len(shape) - 1))
+
+
 def _along_rows(lhs: Any, rhs: Any, summed: int, threads: int) -> Any:
     """The product that sums over the last dimension of `lhs`, and over that one of `rhs`."""
-    (*stack, rows, inner), columns = lhs.type.shape, columns_of(rhs, summed)
+    (*stack, rows, inner), columns = lhs.type.shape, free_size(rhs, summed)
     if rows == 1:
         if columns > 1 and summed == 1 and not stack:
             # XLA would sum a transposed row, in a kernel that is up to three times slower.
-            return stablehlo.transpose(product(rhs, lhs, summed), [1, 0])
-        return product(lhs, rhs, summed)
+            return stablehlo.transpose(product(rhs, 1, lhs, 1), [1, 0])
+        return product(lhs, lhs.type.rank - 1, rhs, summed)
     # The kernel repacks its right operand on each call, so a large weight goes on the left. The
     # other operand and the result are then transposed in the weight's place.
     moves_less = rows * (inner + columns) < min(inner * columns // 2, _MAX_TRANSPOSED_ELEMENTS)
@@ -110,8 +128,8 @@ def _along_rows(lhs: Any, rhs: Any, summed: int, threads: int) -> Any:
 
 
 def _in_fast_kernel(lhs: Any, rhs: Any, summed: int, threads: int) -> Any:
-    if math.prod(lhs.type.shape) * columns_of(rhs, summed) < _MIN_STORED_PRODUCTS:
-        return product(lhs, rhs, summed)
+    if math.prod(lhs.type.shape) * free_size(rhs, summed) < _MIN_STORED_PRODUCTS:
+        return product(lhs, lhs.type.rank - 1, rhs, summed)
     shared = shared_product(lhs, rhs, summed, threads)
     # XLA would join it to a sum or a transpose that follows, and miss the fast kernel.
-    return shared or stored(product(lhs, rhs, summed))
+    return shared or stored(product(lhs, lhs.type.rank - 1, rhs, summed))

@@ -2,13 +2,13 @@
 
 import functools
 import math
-from collections.abc import Iterator
 from typing import Any
 
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from opaque_backend.program.barriers import made_by, rounded_once, stored
+from opaque_backend.program.emit import added_parts, equal_parts
 
 _MIN_ELEMENTS = 1 << 13
 _FOLDS = range(8, 2, -1)
@@ -70,14 +70,6 @@ def _term_by_term(total: Any) -> Any:
     )
 
 
-def equal_parts(x: Any, dim: int, count: int) -> Iterator[Any]:
-    shape = x.type.shape
-    starts, limits, rows = [0] * len(shape), list(shape), shape[dim] // count
-    for first in range(0, shape[dim], rows):
-        starts[dim], limits[dim] = first, first + rows
-        yield stablehlo.slice(x, starts, limits, [1] * len(shape))
-
-
 def _multiplies_a_slice(x: Any) -> bool:
     """As in the gradient of a depthwise kernel."""
     return made_by(x) == "multiply" and "slice" in map(made_by, x.owner.operands)
@@ -90,5 +82,5 @@ def _fold_rows(total: Any) -> None:
     if len(shape) - 1 in dims or math.prod(shape) < _MIN_ELEMENTS:
         return
     for count, dim in ((n, dim) for n in _FOLDS for dim in dims if shape[dim] % n == 0):
-        total.operands[0] = stored(functools.reduce(stablehlo.add, equal_parts(x, dim, count)))
+        total.operands[0] = stored(added_parts(x, dim, count))
         return

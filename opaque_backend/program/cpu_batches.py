@@ -1,10 +1,9 @@
-"""Shares a matrix product among the threads, where XLA's kernel would leave some idle.
+"""Makes a batch of a matrix product that XLA's kernel would share badly among the threads.
 
 That kernel cuts a result into tiles whatever the number of threads, and a product of ten million
 multiplications can be a single tile. Each matrix of a batch is always a task of its own.
 """
 
-import functools
 import math
 from typing import Any
 
@@ -12,7 +11,14 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from opaque_backend.program.barriers import row_major, stored
-from opaque_backend.program.cpu_reductions import equal_parts
+from opaque_backend.program.emit import (
+    added_parts,
+    float32_sum,
+    free_size,
+    product,
+    reshaped,
+    shaped,
+)
 
 # A smaller share is done before another thread has started on it.
 _MIN_SHARE_PRODUCTS = 1 << 19
@@ -24,26 +30,22 @@ _MIN_SHARE_SIZE = 32
 # A tile grows until it reads or writes this many elements. See `choose_split_factors` in YNNPACK.
 _TILE_ELEMENTS, _MAX_COUNTED_TERMS = 1 << 16, 1024
 _FIRST_ROWS, _COLUMN_STEP, _TALLNESS = 16, 64, 4
-
-
-def product(lhs: Any, rhs: Any, summed: int) -> Any:
-    """Sums over the last dimension of `lhs` and that one of `rhs`, for each matrix of a batch."""
-    *stack, rows, _ = lhs.type.shape
-    batch = list(range(len(stack)))
-    numbers = stablehlo.DotDimensionNumbers.get(batch, batch, [len(stack) + 1], [summed])
-    type = ir.RankedTensorType.get([*stack, rows, columns_of(rhs, summed)], ir.F32Type.get())
-    return stablehlo.dot_general(type, lhs, rhs, numbers, [])
-
-
-def columns_of(rhs: Any, summed: int) -> int:
-    return int(rhs.type.shape[-2 if summed == rhs.type.rank - 1 else -1])
+# Blocks of about this many terms stay in the cache.
+_BLOCK_TERMS, _BLOCK_SIZES = 256, range(128, 1025)
+_MIN_LONG_SUM = 1024
+# Up to this, the blocks' results take less memory than the operands.
+_MAX_RESULT_RATIO = 128
+# The kernel is slow on fewer columns.
+_NARROW = 32
+# So few are added in whichever loop reads their sum.
+_FEW_PARTS = 8
 
 
 def shared_product(lhs: Any, rhs: Any, summed: int, threads: int) -> Any:
     """A float32 product as a batch of smaller ones, or None if that would not pay."""
     if lhs.type.rank > 2 or not isinstance(lhs.type.element_type, ir.F32Type):
         return None
-    (rows, inner), columns = lhs.type.shape, columns_of(rhs, summed)
+    (rows, inner), columns = lhs.type.shape, free_size(rhs, summed)
     best, least = None, _busiest(rows, inner, columns, threads) / _MIN_SPEEDUP
     for parts in range(2, min(threads, rows * inner * columns // _MIN_SHARE_PRODUCTS) + 1):
         # For each way, the size that it divides and the elements that it copies or packs again.
@@ -85,35 +87,53 @@ def _tile(rows: int, inner: int, columns: int) -> tuple[int, int]:
     return height, width
 
 
-def _shaped(value: Any, *shape: int) -> Any:
-    return ir.RankedTensorType.get(shape, value.type.element_type)
+def long_product(lhs: Any, rhs: Any) -> Any:
+    """Of float32 matrices that are both summed over many rows, as for a weight's gradient.
+
+    It is a batch of shorter sums, or None if that would not pay.
+    """
+    (inner, rows), columns = lhs.type.shape, rhs.type.shape[1]
+    small = rows * columns <= _MAX_RESULT_RATIO * (rows + columns)
+    if not (small and min(rows, columns) > 1 and inner >= _MIN_LONG_SUM):
+        return None
+    sizes = (size for size in _BLOCK_SIZES if inner % size == 0)
+    terms = min(sizes, key=lambda size: abs(math.log(size / _BLOCK_TERMS)), default=inner)
+    if terms == inner:
+        return None
+    lhs, rhs = _cut(lhs, inner // terms), _cut(rhs, inner // terms)
+    if columns < min(rows, _NARROW):
+        return stablehlo.transpose(_total(product(rhs, 1, lhs, 1)), [1, 0])
+    return _total(product(lhs, 1, rhs, 1))
 
 
 def _cut(matrix: Any, parts: int) -> Any:
     rows, columns = matrix.type.shape
-    return stablehlo.reshape(_shaped(matrix, parts, rows // parts, columns), matrix)
+    return reshaped(stored(matrix), parts, rows // parts, columns)
 
 
 def _repeated(matrix: Any, parts: int) -> Any:
-    type = _shaped(matrix, parts, *matrix.type.shape)
+    type = shaped(matrix, parts, *matrix.type.shape)
     return stored(stablehlo.broadcast_in_dim(type, stored(matrix), [1, 2]))
 
 
 def _by_rows(lhs: Any, rhs: Any, summed: int, parts: int) -> Any:
-    shares = stored(product(_cut(stored(lhs), parts), _repeated(rhs, parts), summed + 1))
-    return stablehlo.reshape(_shaped(shares, lhs.type.shape[0], shares.type.shape[2]), shares)
+    shares = stored(product(_cut(lhs, parts), 2, _repeated(rhs, parts), summed + 1))
+    return reshaped(shares, lhs.type.shape[0], free_size(rhs, summed))
 
 
 def _by_columns(lhs: Any, rhs: Any, summed: int, parts: int) -> Any:
-    shares = stored(product(_repeated(lhs, parts), _cut(stored(rhs), parts), summed + 1))
-    type = _shaped(shares, lhs.type.shape[0], rhs.type.shape[0])
-    return stablehlo.reshape(type, stablehlo.transpose(shares, [1, 0, 2]))
+    shares = stored(product(_repeated(lhs, parts), 2, _cut(rhs, parts), summed + 1))
+    return reshaped(stablehlo.transpose(shares, [1, 0, 2]), lhs.type.shape[0], rhs.type.shape[0])
 
 
 def _by_terms(lhs: Any, rhs: Any, summed: int, parts: int) -> Any:
-    (rows, inner), columns = lhs.type.shape, rhs.type.shape[1]
-    terms = stablehlo.reshape(_shaped(lhs, rows, parts, inner // parts), stored(lhs))
-    terms = row_major(stablehlo.transpose(terms, [1, 0, 2]))
-    shares = stored(product(terms, _cut(stored(rhs), parts), summed + 1))
-    total = functools.reduce(stablehlo.add, equal_parts(shares, 0, parts))
-    return stablehlo.reshape(_shaped(shares, rows, columns), total)
+    rows, inner = lhs.type.shape
+    blocks = stablehlo.transpose(reshaped(stored(lhs), rows, parts, inner // parts), [1, 0, 2])
+    return _total(product(row_major(blocks), 2, _cut(rhs, parts), summed + 1))
+
+
+def _total(sums: Any) -> Any:
+    parts, *shape = sums.type.shape
+    if parts > _FEW_PARTS:
+        return stored(float32_sum(stored(sums), 0))
+    return reshaped(added_parts(stored(sums), 0, parts), *shape)
