@@ -1,6 +1,7 @@
 """Forms that the lowering picks for speed. Each must mean what the plain form does."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -317,3 +318,15 @@ def test_loop_over_an_outer_product_computes_a_slice_at_a_time(whole_is_read, lo
     inputs = torch.rand(6, 2, 300).permute(1, 2, 0), -torch.rand(300, 20), torch.rand(2, 300, 20)
     lowered = stablehlo_ops(check(model, *inputs, lowerer=lowerer).text)
     assert lowered.count("exponential") == (1 if whole_is_read else 6)
+
+
+@pytest.mark.parametrize("whole_is_read", [False, True])
+def test_outer_product_is_computed_in_the_order_that_is_read(whole_is_read, lowerer):
+    def model(steps, rates):
+        decays = (steps[:, :, :, None] * rates[:, None]).exp()
+        by_step = decays.movedim(2, 0)
+        return by_step[::2] * by_step[1::2], decays.amax() if whole_is_read else None
+
+    text = check(model, torch.rand(9, 250, 16), -torch.rand(250, 15), lowerer=lowerer).text
+    (shape,) = re.findall(r"stablehlo.exponential.*tensor<(\w+)xf32>", text)
+    assert shape == ("9x250x16x15" if whole_is_read else "16x9x250x15")

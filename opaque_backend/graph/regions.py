@@ -5,8 +5,8 @@ from opaque_backend.graph.core import Instr, inverse, permuted
 from opaque_backend.graph.exponents import with_exact_exponents
 from opaque_backend.graph.ir import Call, Value
 from opaque_backend.graph.normalise import Decomposition
+from opaque_backend.graph.outer_products import with_outer_products_as_read
 from opaque_backend.graph.plan import Check, Region, held_order
-from opaque_backend.graph.slices import with_slices_first
 from opaque_backend.graph.sums import with_merged_sums
 
 
@@ -49,7 +49,7 @@ class OpenRegion:
             builder.transpose(self._positions[value], held_order(value.tensor, self._portable))
             for value in region.results
         ]
-        code = with_slices_first(builder.finish([*outputs, *self._checks]))
+        code = with_outer_products_as_read(builder.finish([*outputs, *self._checks]))
         region.function, region.labels = with_exact_exponents(with_merged_sums(code))
 
     def _position(self, value: Value) -> int:
