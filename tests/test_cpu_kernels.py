@@ -3,13 +3,15 @@
 import functools
 import re
 
+import jax.numpy as jnp
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same, check, compiled, stablehlo_ops
+from support import assert_same, check, compiled, custom_op, stablehlo_ops
 from torch import nn
 from torch._higher_order_ops import while_loop
 
+import opaque_backend as ob
 from opaque_backend.program import cpu_products
 
 
@@ -236,3 +238,19 @@ def test_one_row_for_each_of_many_matrices_is_a_sum(lowerer, tmp_path):
     values[0, 1, 2, 3], values[1, 2, 3, 4] = torch.nan, torch.inf
     text = optimised(torch.matmul, weights, values, folder=tmp_path, lowerer=lowerer)
     assert " reduce(" in text and not products(text)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.int8])
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [((9, 1, 500), (9, 500, 260)), ((100, 3), (3, 5)), ((98, 128), (128, 384))],
+    ids=["single rows", "few terms", "one tile"],
+)
+def test_registered_lowering_may_sum_narrow_operands_in_float32(left, right, dtype):
+    def widened(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        return x.float() @ y.float()
+
+    op = custom_op(fake=widened)(widened)
+    ob.register_lowering(op)(functools.partial(jnp.matmul, preferred_element_type=jnp.float32))
+    x, y = (torch.randint(-99, 99, shape).to(dtype) for shape in (left, right))
+    check(lambda x, y: op(x, y), x, y)

@@ -46,7 +46,8 @@ def faster_product(dot: Any, threads: int) -> Any:
     left, right = numbers.lhs_contracting_dimensions, numbers.rhs_contracting_dimensions
     matrices = len(left) == 1 and lhs.type.rank == rhs.type.rank == type.rank >= 2
     leading = batch == numbers.rhs_batching_dimensions == list(range(type.rank - 2))
-    if not (matrices and leading and isinstance(type.element_type, ir.F32Type)):
+    float32 = all(isinstance(x.type.element_type, ir.F32Type) for x in (lhs, rhs, dot.result))
+    if not (matrices and leading and float32):
         return None
     (*stack, rows, columns), inner = type.shape, lhs.type.shape[left[0]]
     tiny = inner in _FEW_TERMS and 1 < rows * columns <= _MAX_TINY_ELEMENTS
@@ -64,7 +65,8 @@ def faster_product(dot: Any, threads: int) -> Any:
             apart_from_operand(operand.owner)
     if left == right == [0] and not narrow and (blocked := long_product(lhs, rhs)):
         return blocked
-    if batch and not narrow and rows == 1 < columns and right == [type.rank - 2] and _is_large(rhs):
+    large = math.prod(rhs.type.shape) >= _MIN_SUMMED_ELEMENTS
+    if large and batch and not narrow and rows == 1 < columns and right == [type.rank - 2]:
         return reshaped(_weighted_sum(lhs, rhs), *type.shape)
     if left != [type.rank - 1]:
         # The fast kernel is slower on a left operand that does not lie along the sum.
@@ -97,10 +99,6 @@ def _term_by_term(type: Any, *factors: tuple[Any, int]) -> Any:
             terms.append(stablehlo.broadcast_in_dim(type, term, places))
         sides.append(terms)
     return functools.reduce(stablehlo.add, map(stablehlo.multiply, *sides))
-
-
-def _is_large(matrices: Any) -> bool:
-    return math.prod(matrices.type.shape) >= _MIN_SUMMED_ELEMENTS
 
 
 def _weighted_sum(weights: Any, matrices: Any) -> Any:
