@@ -1,4 +1,4 @@
-"""Every private name of torch and jaxlib that the package imports.
+"""Every private name of torch and JAX that the package imports.
 
 Names load on first use, so that `graph/` never imports JAX.
 """
@@ -7,6 +7,7 @@ import importlib
 from typing import Any
 
 _NAMES_BY_MODULE = {
+    "jax._src.interpreters.pxla": ("_dce_jaxpr",),
     "jaxlib._jax": (
         "CompileOptions",
         "DeviceList",

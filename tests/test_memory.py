@@ -3,7 +3,9 @@
 import concurrent.futures
 import gc
 
+import pytest
 import torch
+from jax.extend.core import Jaxpr
 from support import (
     assert_same,
     check,
@@ -11,6 +13,7 @@ from support import (
     my_op,
 )
 
+import opaque_backend as ob
 from opaque_backend.program import donation, on_cpu
 from opaque_backend.runtime import spares
 
@@ -71,3 +74,23 @@ def test_program_with_many_temporaries_is_rescheduled(monkeypatch):
     weights = [torch.randn(8, 200) for _ in range(6)]
     (program,) = check(model, torch.randn(300, 8), weights, cache_dir=None, tolerance=1e-3)
     assert measure(program._runner._copies[0]._loaded) == min(sizes) < max(sizes) / 2
+
+
+@pytest.mark.parametrize("route", ["cpu", "device", "export"])
+def test_jax_keeps_nothing_of_a_freed_program(route, device):
+    def traces_left(scale):
+        def model(x):
+            return (x @ x * scale).cos()
+
+        x, options = torch.ones(4, 4), {"device": device} if route == "device" else {}
+        if route == "export":
+            ob.export(model, (x,))
+        else:
+            compiled(model, cache_dir=None, **options)(x)
+        torch.compiler.reset()
+        gc.collect()
+        gc.collect()
+        return sum(type(found) is Jaxpr for found in gc.get_objects())
+
+    _, early, _, late = map(traces_left, (2.5, 3.5, 4.5, 5.5))
+    assert late <= early

@@ -18,7 +18,7 @@ from opaque_backend.program.custom_calls import attributes, target_name, typed
 from opaque_backend.program.devices import as_numpy
 from opaque_backend.program.stitch import Stitcher
 from opaque_backend.runtime.callbacks import BINDINGS
-from opaque_backend.runtime.client import tracing
+from opaque_backend.runtime.client import traced_once, tracing
 
 
 def module_inputs(plan: Plan) -> list[Value]:
@@ -71,12 +71,10 @@ def lower_plan(plan: Plan, signature: Signature, lowerer: str, platform: str) ->
         allowed = [
             jax.export.DisabledSafetyCheck.custom_call(target_name(i.name)) for i in plan.islands
         ]
-        exporter = jax.export.export(
-            jax.jit(main, keep_unused=True), platforms=[platform], disabled_checks=allowed
-        )
-        return artifacts.tidied(
-            exporter(*map(stitcher.type, values), *extra).mlir_module_serialized
-        )
+        jitted, specs = jax.jit(main, keep_unused=True), [*map(stitcher.type, values), *extra]
+        exporter = jax.export.export(jitted, platforms=[platform], disabled_checks=allowed)
+        with traced_once(jitted, specs):
+            return artifacts.tidied(exporter(*specs).mlir_module_serialized)
 
     with _explained(), tracing():
         lowered = {region: exported(run, region.operands, sizes) for region, run in regions.items()}

@@ -26,6 +26,7 @@ from opaque_backend.program.progress import stage
 from opaque_backend.program.sharding import Sharding
 from opaque_backend.program.stitch import ISLAND_FAILED, TOKEN
 from opaque_backend.runtime.buffers import fed_view
+from opaque_backend.runtime.client import traced_once
 from opaque_backend.runtime.host import HostCode
 
 # A device runs one program at a time. Taking turns here lets a callback find its caller.
@@ -101,9 +102,9 @@ class DeviceExecutable(Executable):
             _call_on_host, self._first_device, self._sharding, self._per_shard
         )
         with jax.enable_x64(True), jax.disable_jit(False):
-            return jax.jit(self._main(call_island), keep_unused=True, out_shardings=results).lower(
-                *specs
-            )
+            main = jax.jit(self._main(call_island), keep_unused=True, out_shardings=results)
+            with traced_once(main, specs) as traced:
+                return traced.lower()
 
     def _module(self) -> Any:
         return self._lowered().compiler_ir()

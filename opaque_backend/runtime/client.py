@@ -51,9 +51,18 @@ def tracing() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def traced_once(jitted: Any, specs: Sequence[Any]) -> Iterator[Any]:
+    """Under `keep_unused` a cache of JAX's holds its own weak key, and so the lowered module."""
+    traced = jitted.trace(*specs)
+    try:
+        yield traced
+    finally:
+        private._dce_jaxpr.evict_weakref(traced.jaxpr)
+
+
 def lowered_for_cpu(function: Callable[..., Any], specs: Sequence[Any]) -> Any:
-    with tracing():
-        traced = jax.jit(function, keep_unused=True).trace(*specs)
+    with tracing(), traced_once(jax.jit(function, keep_unused=True), specs) as traced:
         return traced.lower(lowering_platforms=("cpu",)).compiler_ir()
 
 
