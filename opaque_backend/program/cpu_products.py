@@ -15,7 +15,7 @@ from opaque_backend.program.barriers import (
     stored,
 )
 from opaque_backend.program.cpu_batches import long_product, shared_product
-from opaque_backend.program.emit import float32_sum, free_size, product, reshaped
+from opaque_backend.program.emit import equal_parts, float32_sum, free_size, product, reshaped
 
 # The widths at which the matrix kernel wastes little.
 _WHOLE_TILES = (*range(2, 9), 16, 32, 64, 128)
@@ -35,7 +35,9 @@ def _swapped(matrices: Any, *later: Any) -> Any:
 
 
 def _as_bfloat16(value: Any) -> Any:
-    source = value.owner.operands[0] if made_by(value) == "convert" else value
+    if made_by(value) != "convert":
+        return None
+    (source,) = value.owner.operands
     return source if isinstance(source.type.element_type, ir.BF16Type) else None
 
 
@@ -90,14 +92,9 @@ def _term_by_term(type: Any, *factors: tuple[Any, int]) -> Any:
     *batch, rows, columns = range(type.rank)
     sides = []
     for (factor, summed), free in zip(factors, (rows, columns), strict=True):
-        shape, once = factor.type.shape, stored(factor)
         places = [*batch, rows, columns] if summed != free else [*batch, columns, rows]
-        starts, limits, terms = [0] * type.rank, list(shape), []
-        for at in range(shape[summed]):
-            starts[summed], limits[summed] = at, at + 1
-            term = stablehlo.slice(once, starts, limits, [1] * type.rank)
-            terms.append(stablehlo.broadcast_in_dim(type, term, places))
-        sides.append(terms)
+        terms = equal_parts(stored(factor), summed, factor.type.shape[summed])
+        sides.append([stablehlo.broadcast_in_dim(type, term, places) for term in terms])
     return functools.reduce(stablehlo.add, map(stablehlo.multiply, *sides))
 
 
