@@ -214,6 +214,15 @@ def test_product_of_one_tile_is_shared_among_the_threads(
     assert products(text) == [shares]
 
 
+def test_shares_of_columns_are_put_in_order_before_they_are_read(tmp_path, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    x, weight = torch.randn(98, 128) / 16, torch.randn(384, 128)
+    text = optimised(lambda *two: F.linear(*two).tanh(), x, weight, folder=tmp_path, tolerance=1e-5)
+    (reader,) = (kernel for kernel in text.split("\n\n") if " tanh(" in kernel)
+    assert products(text) == ["2,98,192"] and "[2,98,192]" not in reader
+
+
 @pytest.mark.parametrize(
     ("rows", "outputs", "inputs", "blocks"),
     [

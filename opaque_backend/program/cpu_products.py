@@ -14,7 +14,8 @@ from opaque_backend.program.barriers import (
     row_major,
     stored,
 )
-from opaque_backend.program.cpu_batches import long_product, shared_product
+from opaque_backend.program.cpu_long_sums import long_product
+from opaque_backend.program.cpu_sharing import shared_product
 from opaque_backend.program.emit import equal_parts, float32_sum, free_size, product, reshaped
 
 # The widths at which the matrix kernel wastes little.

@@ -11,14 +11,8 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from opaque_backend.program.barriers import row_major, stored
-from opaque_backend.program.emit import (
-    added_parts,
-    float32_sum,
-    free_size,
-    product,
-    reshaped,
-    shaped,
-)
+from opaque_backend.program.cpu_long_sums import by_terms, row_blocks
+from opaque_backend.program.emit import free_size, product, reshaped, shaped
 
 # A smaller share is done before another thread has started on it.
 _MIN_SHARE_PRODUCTS = 1 << 19
@@ -30,15 +24,6 @@ _MIN_SHARE_SIZE = 32
 # A tile grows until it reads or writes this many elements. See `choose_split_factors` in YNNPACK.
 _TILE_ELEMENTS, _MAX_COUNTED_TERMS = 1 << 16, 1024
 _FIRST_ROWS, _COLUMN_STEP, _TALLNESS = 16, 64, 4
-# Blocks of about this many terms stay in the cache.
-_BLOCK_TERMS, _BLOCK_SIZES = 256, range(128, 1025)
-_MIN_LONG_SUM = 1024
-# Up to this, the blocks' results take less memory than the operands.
-_MAX_RESULT_RATIO = 128
-# The kernel is slow on fewer columns.
-_NARROW = 32
-# So few are added in whichever loop reads their sum.
-_FEW_PARTS = 8
 
 
 def shared_product(lhs: Any, rhs: Any, summed: int, threads: int) -> Any:
@@ -53,7 +38,7 @@ def shared_product(lhs: Any, rhs: Any, summed: int, threads: int) -> Any:
         if summed == 1:
             ways[_by_columns] = columns, parts * rows * inner
         else:
-            ways[_by_terms] = inner, rows * inner + parts * rows * columns
+            ways[by_terms] = inner, rows * inner + parts * rows * columns
         for way, (size, copied) in ways.items():
             work = rows * inner * columns / parts + _PRODUCTS_PER_COPY * copied
             if size % parts == 0 and size >= parts * _MIN_SHARE_SIZE and work < least:
@@ -87,53 +72,18 @@ def _tile(rows: int, inner: int, columns: int) -> tuple[int, int]:
     return height, width
 
 
-def long_product(lhs: Any, rhs: Any) -> Any:
-    """Of float32 matrices that are both summed over many rows, as for a weight's gradient.
-
-    It is a batch of shorter sums, or None if that would not pay.
-    """
-    (inner, rows), columns = lhs.type.shape, rhs.type.shape[1]
-    small = rows * columns <= _MAX_RESULT_RATIO * (rows + columns)
-    if not (small and min(rows, columns) > 1 and inner >= _MIN_LONG_SUM):
-        return None
-    sizes = (size for size in _BLOCK_SIZES if inner % size == 0)
-    terms = min(sizes, key=lambda size: abs(math.log(size / _BLOCK_TERMS)), default=inner)
-    if terms == inner:
-        return None
-    lhs, rhs = _cut(lhs, inner // terms), _cut(rhs, inner // terms)
-    if columns < min(rows, _NARROW):
-        return stablehlo.transpose(_total(product(rhs, 1, lhs, 1)), [1, 0])
-    return _total(product(lhs, 1, rhs, 1))
-
-
-def _cut(matrix: Any, parts: int) -> Any:
-    rows, columns = matrix.type.shape
-    return reshaped(stored(matrix), parts, rows // parts, columns)
-
-
 def _repeated(matrix: Any, parts: int) -> Any:
     type = shaped(matrix, parts, *matrix.type.shape)
     return stored(stablehlo.broadcast_in_dim(type, stored(matrix), [1, 2]))
 
 
 def _by_rows(lhs: Any, rhs: Any, summed: int, parts: int) -> Any:
-    shares = stored(product(_cut(lhs, parts), 2, _repeated(rhs, parts), summed + 1))
+    shares = stored(product(row_blocks(lhs, parts), 2, _repeated(rhs, parts), summed + 1))
     return reshaped(shares, lhs.type.shape[0], free_size(rhs, summed))
 
 
 def _by_columns(lhs: Any, rhs: Any, summed: int, parts: int) -> Any:
-    shares = stored(product(_repeated(lhs, parts), 2, _cut(rhs, parts), summed + 1))
-    return reshaped(stablehlo.transpose(shares, [1, 0, 2]), lhs.type.shape[0], rhs.type.shape[0])
-
-
-def _by_terms(lhs: Any, rhs: Any, summed: int, parts: int) -> Any:
-    rows, inner = lhs.type.shape
-    blocks = stablehlo.transpose(reshaped(stored(lhs), rows, parts, inner // parts), [1, 0, 2])
-    return _total(product(row_major(blocks), 2, _cut(rhs, parts), summed + 1))
-
-
-def _total(sums: Any) -> Any:
-    parts, *shape = sums.type.shape
-    if parts > _FEW_PARTS:
-        return stored(float32_sum(stored(sums), 0))
-    return reshaped(added_parts(stored(sums), 0, parts), *shape)
+    shares = stored(product(_repeated(lhs, parts), 2, row_blocks(rhs, parts), summed + 1))
+    # Fused with its readers, the transpose would stop them from vectorising.
+    side_by_side = row_major(stablehlo.transpose(shares, [1, 0, 2]))
+    return reshaped(side_by_side, lhs.type.shape[0], rhs.type.shape[0])
