@@ -156,14 +156,16 @@ def test_points_are_transformed_term_by_term(width, lowerer, tmp_path):
     assert (" dot(" in text) == (width > 4)
 
 
-@pytest.mark.parametrize(("shape", "dim"), [((40, 9, 50), 1), ((16, 600), 0), ((3000, 3), 1)])
-def test_short_sums_go_term_by_term(shape, dim, lowerer, tmp_path):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(("shape", "dim"), [((40, 9, 50), 1), ((32, 600), 0), ((3000, 3), 1)])
+def test_short_reductions_are_loops(shape, dim, dtype, lowerer, tmp_path):
     def model(x, weight):
-        return (x * weight).sum(dim), x.mean(dim)
+        return (x * weight).sum(dim), x.mean(dim), x.amin(dim), *(x * weight).max(dim)
 
-    x, weight = torch.randn(shape), torch.randn(shape[-1])
-    x.view(-1)[:3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
-    assert " reduce(" not in optimised(model, x, weight, folder=tmp_path, lowerer=lowerer)
+    x, weight = torch.randn(shape, dtype=dtype), torch.randn(shape[-1], dtype=dtype)
+    x.view(-1)[[0, 7, 14]] = torch.tensor([torch.nan, torch.inf, -torch.inf], dtype=dtype)
+    text = optimised(model, x, weight, folder=tmp_path, lowerer=lowerer)
+    assert " reduce(" in text and "ynn_fusion" not in text
 
 
 def test_small_powers_are_products_as_precise_as_eager(lowerer, tmp_path):
@@ -179,12 +181,46 @@ def test_small_powers_are_products_as_precise_as_eager(lowerer, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("term", "stores"), [(lambda x: x * x.log2(), 1), (F.gelu, 1), (lambda x: x * x.log(), 0)]
+    ("term", "length", "stores"),
+    [
+        (lambda x: x * x.log2(), 200, ["25"]),
+        (F.gelu, 201, ["67"]),
+        (F.gelu, 199, ["199"]),
+        (lambda x: x.diff().abs(), 201, ["25"]),
+        (lambda x: (x - 0.5).square(), 200, ["25"]),
+        (lambda x: x * x.log(), 200, []),
+    ],
+    ids=["bits", "thirds", "prime", "slices", "cheap", "transcendental"],
 )
-def test_a_summed_formula_is_stored_once_at_most(term, stores, lowerer, tmp_path):
-    x = torch.rand(100, 200)
+def test_a_summed_formula_is_stored_once_at_most(term, length, stores, lowerer, tmp_path):
+    x = torch.rand(100, length)
     text = optimised(lambda x: term(x).sum(1), x, folder=tmp_path, lowerer=lowerer)
+    assert re.findall(r"\[100,(\d+)\]\S* fusion\(", text) == stores
+
+
+def test_a_loop_does_not_repeat_what_others_read(lowerer, tmp_path):
+    def model(x, y):
+        shared = x - y
+        return (shared * x).sum(0), (shared * y).sum(1)
+
+    text = optimised(model, *torch.randn(2, 16, 20, 50), folder=tmp_path, lowerer=lowerer)
+    assert text.count(" subtract(") == 1
+
+
+@pytest.mark.parametrize(("term", "stores"), [(torch.tanh, 1), (torch.square, 0)])
+def test_overlapping_slices_repeat_only_cheap_work(term, stores, lowerer, tmp_path):
+    x = torch.randn(100, 200)
+    text = optimised(lambda x: (term(x) * 3).diff(), x, folder=tmp_path, lowerer=lowerer)
     assert len(re.findall(r"\[100,200\]\S* fusion\(", text)) == stores
+
+
+def test_transposed_result_is_written_once(lowerer, tmp_path):
+    def model(x, y):
+        return torch.cat([x, y], 1).permute(0, 2, 1).contiguous(), torch.linalg.cross(x, y, dim=1)
+
+    text = optimised(model, *torch.randn(2, 100, 3, 90), folder=tmp_path, lowerer=lowerer)
+    for shape in ("100,90,6", "100,3,90"):
+        assert len(re.findall(rf"\[{shape}\]\S* fusion\(", text)) == 1
 
 
 @pytest.mark.parametrize(
@@ -242,11 +278,29 @@ def test_long_sum_of_a_weight_gradient_goes_in_blocks(
     assert products(optimised(lambda grad, x: grad.t() @ x, grad, x, **options)) == [blocks]
 
 
-def test_one_row_for_each_of_many_matrices_is_a_sum(lowerer, tmp_path):
+@pytest.mark.parametrize("swapped", [False, True])
+def test_one_row_for_each_of_many_matrices_is_a_sum(swapped, lowerer, tmp_path):
+    def model(weights, values):
+        return values.mT @ weights.mT if swapped else weights @ values
+
     weights, values = torch.randn(3, 11, 1, 500).softmax(-1), torch.randn(3, 11, 500, 65)
     values[0, 1, 2, 3], values[1, 2, 3, 4] = torch.nan, torch.inf
-    text = optimised(torch.matmul, weights, values, folder=tmp_path, lowerer=lowerer)
+    text = optimised(model, weights, values, folder=tmp_path, lowerer=lowerer)
     assert " reduce(" in text and not products(text)
+
+
+@pytest.mark.parametrize("matrix_first", [False, True])
+@pytest.mark.parametrize("along", [False, True])
+def test_matrices_are_not_moved_for_their_vectors(along, matrix_first, lowerer, tmp_path):
+    def model(vectors, matrices):
+        matrices = matrices.mT if along else matrices
+        return matrices.mT @ vectors.mT if matrix_first else vectors @ matrices
+
+    vectors = torch.randn(3, 1, 700) / 32
+    matrices = torch.randn(3, *((400, 700) if along else (700, 400)))
+    text = optimised(model, vectors, matrices, folder=tmp_path, lowerer=lowerer, tolerance=1e-5)
+    assert products(text) == ["3,400,1" if along else "3,1,400"]
+    assert not re.findall(r"\[3,[47]00,[47]00\]\S* fusion\(", text)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.int8])

@@ -430,6 +430,16 @@ def test_as_jax_gets_the_cpus_rewrites_only_on_a_cpu():
         assert ("stablehlo.convolution" in text) == (platform == "cuda")
 
 
+def test_as_jax_with_the_cpus_rewrites_can_be_looped_and_exported():
+    model = nn.Sequential(nn.Linear(256, 256), nn.Unflatten(1, (64, 4)), nn.Softmax(-1))
+    model, x = model.append(nn.Flatten()).requires_grad_(False), torch.randn(32, 256)
+    weights, function = ob.export(model, (x,)).as_jax()
+    twice = jax.jit(lambda x: jax.lax.fori_loop(0, 2, lambda _, x: function(weights, x), x))
+    exported = jax.export.export(twice)(x.numpy())
+    assert "tensor<256x32xf32>" in exported.mlir_module(), "The weight is the left operand."
+    np.testing.assert_allclose(exported.call(x.numpy()), model(model(x)), atol=1e-6)
+
+
 def test_as_jax_returns_updates_and_refuses_what_it_cannot_do():
     weights, function = ob.export(nn.BatchNorm1d(2), (torch.randn(4, 2),)).as_jax()
     _, updated = jax.jit(function)(weights, np.full((4, 2), 10, np.float32))

@@ -282,14 +282,35 @@ def test_softmax_of_huge_scaled_scores(length):
     check(lambda x: ((x * 0.3).softmax(-1), (x * 0.7 + 1).log_softmax(-1).exp()), x)
 
 
-@pytest.mark.parametrize("length", [8, 300])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(3, 70, 131), (40, 64, 96), (5, 7, 9)], ids=str)
+def test_extremes_keep_a_nan_wherever_it_lies(shape, dtype, lowerer):
+    def model(x):
+        along = [(x.amax(dim), *x.min(dim), x.abs().amax(dim)) for dim in range(3)]
+        return x.max(), x.min(), x.amax((0, 2)), x.argmax(), along
+
+    run = compiled(model, lowerer=lowerer)
+    for at in [0, -1, *torch.randint(math.prod(shape), (20,)).tolist()]:
+        x = torch.randn(shape, dtype=dtype)
+        x.view(-1)[at] = math.nan if at % 2 else -math.nan
+        assert_same(run(x), model(x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("length", [2**24, 2**24 + 2])
+def test_index_of_an_extreme_is_exact_past_float32(length):
+    x = torch.zeros(length, dtype=torch.uint8)
+    x[-1] = 1
+    check(lambda x: x.argmax(), x, tolerance=0)
+
+
+@pytest.mark.parametrize("length", [8, 32, 48, 300])
 def test_a_maximum_of_huge_products_is_one_of_them(length, lowerer):
     def model(x):
         scaled = x * 0.3
         shifted = scaled - scaled.amax(-1, keepdim=True)
-        return (shifted / 2).exp(), (x * 0.7).logsumexp(-1)
+        return (shifted / 2).exp(), (x * 0.7).logsumexp(-1), (x * 0.9).softmax(-1)
 
-    x = torch.randn(4, length, length) * 1e12
+    x = torch.randn(12, length, length) * 1e12
     check(model, x, lowerer=lowerer)
     weights, function = ob.export(model, (x,), lowerer=lowerer).as_jax()
     results = jax.device_get(jax.jit(function)(weights, x.numpy()))

@@ -307,6 +307,41 @@ def test_rolls_and_windows_copy_slices(lowerer):
     assert "gather" not in stablehlo_ops(check(model, torch.randn(4, 11), lowerer=lowerer).text)
 
 
+@pytest.mark.parametrize("dim", [0, 1, -1])
+def test_gradient_of_windows_adds_slices(dim, lowerer):
+    def model(x):
+        windows = [(4, 2), (5, 3), (2, 4), (11, 1), (1, 1), (3, 3), (2, 20)]
+        return [x.unfold(dim, *window).sin() for window in windows]
+
+    x = torch.randn(12, 11, 13, requires_grad=True)
+    assert "scatter" not in stablehlo_ops(check(model, x, lowerer=lowerer).text)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64, torch.bool], ids=str)
+@pytest.mark.parametrize("dim", [0, -1])
+def test_reduction_across_a_stack_builds_no_stack(dim, dtype, lowerer):
+    def model(*layers):
+        stack = torch.stack(layers, dim)
+        if dtype == torch.bool:
+            return stack.any(dim), stack.all(dim), stack.amax(dim)
+        return stack.sum(dim), stack.prod(dim, True), stack.amax(dim), stack.amin(dim)
+
+    layers = (torch.randn(3, 5, 7) * 2).round().to(dtype)
+    if dtype.is_floating_point:
+        layers[1, 2, 3] = torch.nan
+    lowered = stablehlo_ops(check(model, *layers, lowerer=lowerer).text)
+    assert "reduce" not in lowered and "concatenate" not in lowered
+
+
+def test_what_only_resembles_a_stack_is_reduced_whole(lowerer):
+    def model(x, y):
+        uneven = torch.cat([x[:2], y[:0]]).sum(0), torch.cat([x[:1], y[:3]]).view(2, -1).sum(0)
+        return *uneven, torch.cat([x, y], 1).view(2, 2, -1).sum(1), torch.cat([x, y]).sum(0)
+
+    text = check(model, *torch.randn(2, 4, 6), lowerer=lowerer).text
+    assert stablehlo_ops(text).count("reduce") == 4
+
+
 @pytest.mark.parametrize("whole_is_read", [False, True])
 def test_loop_over_an_outer_product_computes_a_slice_at_a_time(whole_is_read, lowerer):
     def model(steps, rates, state):

@@ -20,7 +20,7 @@ from opaque_backend.graph.ir import Value
 from opaque_backend.graph.plan import Island, Plan
 from opaque_backend.lowering.dtypes import JAX_DTYPES
 from opaque_backend.lowering.regions import lower_regions
-from opaque_backend.program.cpu_kernels import replace_slow_ops
+from opaque_backend.program.cpu_kernels import suit_users_jax
 from opaque_backend.program.devices import as_numpy
 from opaque_backend.program.host_route import addresses, host_callback
 from opaque_backend.program.stitch import Stitcher, raise_failed_check
@@ -101,7 +101,7 @@ def _traced(plan: Plan, given: dict[Value, Any], names: dict[Value, str]) -> lis
             body, types, operands, ordered if effects else jax.pure_callback
         ), token
 
-    regions = lower_regions(plan, "jax", BINDINGS.lowerings, for_cpu=replace_slow_ops)
+    regions = lower_regions(plan, "jax", BINDINGS.lowerings, for_cpu=suit_users_jax)
     stitcher = Stitcher(plan, regions, call_island)
     with jax.enable_x64(True):
         arrays = [array.astype(JAX_DTYPES[value.tensor.dtype]) for value, array in inputs.items()]

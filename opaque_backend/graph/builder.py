@@ -1,5 +1,6 @@
 """Builds a function of core ops, sharing repeats and keeping data in the order it arrived."""
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -10,6 +11,9 @@ from opaque_backend.graph.ir import Label, TensorType
 
 # A function, and the label of each of its instructions.
 type Labelled = tuple[Function, tuple[Label, ...]]
+
+# Added one by one, more would lose precision.
+_MAX_LAYERS = 32
 
 
 class Builder:
@@ -88,6 +92,8 @@ class Builder:
         if instr.op == first.op == "broadcast":
             dims = permuted(instr.attrs[0], first.attrs[0])
             return self.add(instr._replace(operands=first.operands, attrs=(dims,)))
+        if instr.op == "reduce" and (layers := self._layers(first, instr.attrs[1])):
+            return self._combined(instr, layers)
         if instr.op == "dot":
             return self._dot_without_transposes(instr)
         if instr.op in ELEMENTWISE or instr.op in (
@@ -99,6 +105,23 @@ class Builder:
         ):
             return self._before_transpose(instr)
         return None
+
+    def _layers(self, stack: Instr, dims: tuple[int, ...]) -> tuple[int, ...]:
+        """What was stacked along the one dimension, if a few arrays were."""
+        joined = self.body[stack.operands[0]] if stack.op == "reshape" else stack
+        if joined.op != "concatenate" or joined.attrs != dims:
+            return ()
+        (dim,), layers = dims, joined.operands
+        alike = len({self.body[layer].shape for layer in layers}) == 1
+        apart = stack.shape[: dim + 1] == (*joined.shape[:dim], len(layers))
+        return layers if alike and apart and len(layers) <= _MAX_LAYERS else ()
+
+    def _combined(self, reduce: Instr, layers: Sequence[int]) -> int:
+        def combine(*two: int) -> int:
+            return self.add(reduce._replace(op=reduce.attrs[0], operands=two, attrs=()))
+
+        flat = (reduce._replace(op="reshape", operands=(layer,), attrs=()) for layer in layers)
+        return functools.reduce(combine, map(self.add, flat))
 
     def _before_updates(self, read: Instr) -> int:
         """Skips the updates that a slice misses. XLA would repeat or copy them for each reader."""

@@ -39,7 +39,7 @@ SPEC: dict[str, tuple[str, ...]] = dict.fromkeys(sorted(ELEMENTWISE), ()) | {
     # Operands: array, and the part that replaces some of it. The starts are numbers.
     "update": ("starts",),
     "reverse": ("dims",),
-    # `combine` is add, mul, max, min, and, or. Max and min may drop NaN.
+    # `combine` is add, mul, max, min, and, or. Max and min keep NaN.
     "reduce": ("combine", "dims"),
     "cumsum": ("dim",),
     # Stable and ascending, on integers.

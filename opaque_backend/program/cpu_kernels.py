@@ -7,11 +7,14 @@ from typing import Any
 
 from jaxlib.mlir import ir
 
-from opaque_backend.lowering.artifacts import operations
+from opaque_backend.lowering.artifacts import main_function, operations
 from opaque_backend.program.barriers import (
     computed_once,
+    in_any_order,
     joined_once,
     padded_once,
+    sliced_once,
+    transposed_once,
 )
 from opaque_backend.program.cpu_products import faster_product
 from opaque_backend.program.cpu_reductions import faster_reduction
@@ -22,18 +25,28 @@ _REWRITES = {
     "concatenate": joined_once,
     "pad": padded_once,
     "reduce": faster_reduction,
+    "slice": sliced_once,
 }
-
-
-def replace_slow_ops(module: Any) -> None:
-    """The rewrites that pay even without `kernel_options`."""
-    _rewrite(module, replacements(module))
 
 
 def suit_cpu_kernels(module: Any, threads: int) -> None:
     # These come first, since they bring products and pads of their own.
-    replace_slow_ops(module)
+    _rewrite(module, replacements(module))
     _rewrite(module, _REWRITES | {"dot_general": lambda dot: faster_product(dot, threads)})
+
+
+def suit_users_jax(module: Any) -> None:
+    """Its number of threads is unknown, and `jax.export` refuses a constraint on a layout."""
+    suit_cpu_kernels(module, threads=1)
+    _rewrite(module, {"custom_call": in_any_order})
+
+
+def order_results(module: Any) -> None:
+    """Only for a whole program. A region's results may be read in any order."""
+    with module.context:
+        *_, ending = main_function(module).entry_block.operations
+        for at in range(len(ending.operands)):
+            transposed_once(ending.operands[at])
 
 
 def kernel_options(module: Any) -> dict[str, Any]:

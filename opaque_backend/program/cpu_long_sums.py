@@ -6,7 +6,7 @@ from typing import Any
 from jaxlib.mlir.dialects import stablehlo
 
 from opaque_backend.program.barriers import row_major, stored
-from opaque_backend.program.emit import added_parts, float32_sum, product, reshaped
+from opaque_backend.program.emit import added_parts, float_sum, product, reshaped
 
 # Blocks of about this many terms stay in the cache.
 _BLOCK_TERMS, _BLOCK_SIZES = 256, range(128, 1025)
@@ -52,5 +52,5 @@ def row_blocks(matrix: Any, parts: int) -> Any:
 def _total(sums: Any) -> Any:
     parts, *shape = sums.type.shape
     if parts > _FEW_PARTS:
-        return stored(float32_sum(stored(sums), 0))
+        return stored(float_sum(stored(sums), 0))
     return reshaped(added_parts(stored(sums), 0, parts), *shape)

@@ -16,7 +16,7 @@ from opaque_backend.program.barriers import (
 )
 from opaque_backend.program.cpu_long_sums import long_product
 from opaque_backend.program.cpu_sharing import shared_product
-from opaque_backend.program.emit import equal_parts, float32_sum, free_size, product, reshaped
+from opaque_backend.program.emit import equal_parts, float_sum, free_size, product, reshaped
 
 # The widths at which the matrix kernel wastes little.
 _WHOLE_TILES = (*range(2, 9), 16, 32, 64, 128)
@@ -68,9 +68,9 @@ def faster_product(dot: Any, threads: int) -> Any:
             apart_from_operand(operand.owner)
     if left == right == [0] and not narrow and (blocked := long_product(lhs, rhs)):
         return blocked
-    large = math.prod(rhs.type.shape) >= _MIN_SUMMED_ELEMENTS
-    if large and batch and not narrow and rows == 1 < columns and right == [type.rank - 2]:
-        return reshaped(_weighted_sum(lhs, rhs), *type.shape)
+    if batch and not narrow and min(rows, columns) == 1 < max(rows, columns):
+        sides = (lhs, rhs, right[0]) if rows == 1 else (rhs, lhs, left[0])
+        return reshaped(_with_vectors(*sides), *type.shape)
     if left != [type.rank - 1]:
         # The fast kernel is slower on a left operand that does not lie along the sum.
         if min(rows, columns) == 1 or max(rows, columns) < _MIN_TRANSPOSE_REUSE:
@@ -99,12 +99,18 @@ def _term_by_term(type: Any, *factors: tuple[Any, int]) -> Any:
     return functools.reduce(stablehlo.add, map(stablehlo.multiply, *sides))
 
 
-def _weighted_sum(weights: Any, matrices: Any) -> Any:
-    """Of each matrix's rows. XLA's own kernel for that keeps to one thread."""
-    *shape, _ = matrices.type.shape
-    weights = reshaped(stored(weights), *shape)
-    spread = stablehlo.broadcast_in_dim(matrices.type, weights, range(len(shape)))
-    return stored(float32_sum(stablehlo.multiply(spread, stored(matrices)), len(shape) - 1))
+def _with_vectors(vectors: Any, matrices: Any, summed: int) -> Any:
+    """Each matrix of a batch times its vector, in a form that reads the matrix as it lies."""
+    *stack, rows, columns = matrices.type.shape
+    last = len(stack) + 1
+    if summed == last:
+        return stored(product(matrices, last, reshaped(vectors, *stack, 1, columns), last))
+    if math.prod(matrices.type.shape) < _MIN_SUMMED_ELEMENTS:
+        return stored(product(reshaped(vectors, *stack, 1, rows), last, matrices, summed))
+    # XLA's kernel for that product keeps to one thread.
+    weights = reshaped(stored(vectors), *stack, rows)
+    spread = stablehlo.broadcast_in_dim(matrices.type, weights, range(last))
+    return stored(float_sum(stablehlo.multiply(spread, stored(matrices)), summed))
 
 
 def _along_rows(lhs: Any, rhs: Any, summed: int, threads: int) -> Any:

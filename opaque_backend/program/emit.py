@@ -1,10 +1,9 @@
 """Short ways to write the StableHLO ops that the CPU's rewrites share."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
@@ -46,11 +45,19 @@ def added_parts(x: Any, dim: int, count: int) -> Any:
     return functools.reduce(stablehlo.add, equal_parts(x, dim, count))
 
 
-def float32_sum(x: Any, dim: int) -> Any:
-    zero = stablehlo.constant(ir.DenseElementsAttr.get(np.zeros((), np.float32)))
+def scalar(like: Any, number: float) -> Any:
+    element = ir.FloatAttr.get(like.type.element_type, number)
+    return stablehlo.constant(ir.DenseElementsAttr.get_splat(shaped(like), element))
+
+
+def float_sum(x: Any, dim: int) -> Any:
+    return reduced(x, scalar(x, 0), dim, stablehlo.add)
+
+
+def reduced(x: Any, start: Any, dim: int, combine: Callable[[Any, Any], Any]) -> Any:
     kept = x.type.shape[:dim] + x.type.shape[dim + 1 :]
-    total = stablehlo.ReduceOp([shaped(x, *kept)], [x], [zero], [dim])
-    body = total.body.blocks.append(zero.type, zero.type)
+    total = stablehlo.ReduceOp([shaped(x, *kept)], [x], [start], [dim])
+    body = total.body.blocks.append(start.type, start.type)
     with ir.InsertionPoint(body):
-        stablehlo.return_([stablehlo.add(*body.arguments)])
+        stablehlo.return_([combine(*body.arguments)])
     return total.result

@@ -16,7 +16,7 @@ from opaque_backend.lowering.dtypes import JAX_DTYPES
 from opaque_backend.lowering.regions import trace_user_lowering
 from opaque_backend.options import Options
 from opaque_backend.program import cache
-from opaque_backend.program.cpu_kernels import kernel_options, suit_cpu_kernels
+from opaque_backend.program.cpu_kernels import kernel_options, order_results, suit_cpu_kernels
 from opaque_backend.program.custom_calls import attributes, custom_call, target_name
 from opaque_backend.program.describe import describe, describe_calls
 from opaque_backend.program.donation import (
@@ -101,6 +101,7 @@ class CpuExecutable(Executable):
             stage(f"lowering through {self.lowerer}")
             module = self._module(donated)
             suit_cpu_kernels(module, threads)
+            order_results(module)
             accept_donations(module, donated)
             stage("optimising in XLA")
             loaded = self._compile(module, device)

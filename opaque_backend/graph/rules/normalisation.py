@@ -15,7 +15,6 @@ def _axes(x: Array, dim: int) -> list[int]:
 
 
 def _shifted(x: Array, dim: int) -> Array:
-    # A NaN that the maximum drops still reaches the sum.
     return x - x.reduce("max", _axes(x, dim), keepdim=True)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from opaque_backend.graph.array import Array, Unlowerable, emit, float_bits, full, iota, where
 from opaque_backend.graph.rules.elementwise import is_nan
@@ -13,6 +14,7 @@ from opaque_backend.graph.rules.indexing import along, at_least_1d, gather
 from opaque_backend.graph.rules.registry import aten, prims, rule, through_torch
 
 _MAX_GAPS = 1 << 20
+_MAX_WHOLE_FLOAT = 1 << 24
 
 
 def _axes(x: Array, dims: Sequence[int] | int | None) -> list[int]:
@@ -54,12 +56,7 @@ def variance(x: Array, dims: Sequence[int], correction: Any = 1, **_: Any) -> Ar
 
 
 def extreme(combine: str, x: Array, dims: Any = None, keepdim: bool = False) -> Array:
-    axes = _axes(x, dims)
-    found = x.widened().reduce(combine, axes, keepdim).to(x.dtype)
-    if not x.dtype.is_floating_point:
-        return found
-    # XLA's vectorised maximum drops NaN on large inputs.
-    return where(is_nan(x).reduce("or", axes, keepdim), math.nan, found)
+    return x.widened().reduce(combine, _axes(x, dims), keepdim).to(x.dtype)
 
 
 def extreme_with_index(
@@ -69,8 +66,11 @@ def extreme_with_index(
         return x, full((), 0, torch.int64)
     dim = x.axis(dim)
     found = extreme(combine, x, dim, keepdim=True)
-    candidates = where(x.eq(found) | is_nan(x), iota(x.shape, dim), x.shape[dim])
-    first = candidates.reduce("min", [dim], keepdim)
+    # XLA's minimum of floats is several times as fast as that of integers.
+    exact = statically_known_true(x.shape[dim] <= _MAX_WHOLE_FLOAT)
+    positions = iota([x.shape[dim]], 0).to(torch.float32 if exact else torch.int64)
+    candidates = where(x.eq(found) | is_nan(x), positions.spread(x.shape, [dim]), x.shape[dim])
+    first = candidates.reduce("min", [dim], keepdim).to(torch.int64)
     return found.reshape(first.shape), first
 
 

@@ -258,3 +258,22 @@ def unfold(x: Array, dim: int, size: int, step: int) -> Array:
         ]
         taken = concatenate(runs, dim + 1)
     return taken.transpose([*taken.others([dim + 1]), dim + 1])
+
+
+@rule(aten.unfold_backward.default)
+def unfold_backward(grad: Array, shape: Sequence[Any], dim: int, size: int, step: int) -> Any:
+    steps = math.ceil(size / step)
+    static = all(isinstance(n, int) for n in shape)
+    if not (shape and static and steps in range(1, _MAX_STEPS_PER_WINDOW + 1)):
+        return NotImplemented
+    dim %= len(shape)
+    windows = grad.widened().transpose([*range(dim + 1), len(shape), *range(dim + 1, len(shape))])
+    runs = []
+    for at in range(steps):
+        length = min(step, size - at * step)
+        widths = {dim: (at, steps - 1 - at, 0), dim + 1: (0, step - length, 0)}
+        runs.append(windows.slice(dim + 1, at * step, length).pad(widths, 0))
+    total = sum(runs[1:], runs[0])
+    covered = total.shape[dim] * step
+    whole = total.reshape([*shape[:dim], covered, *shape[dim + 1 :]])
+    return whole.pad({dim: (0, shape[dim] - covered, 0)}, 0).to(grad.dtype)
