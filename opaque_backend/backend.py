@@ -12,7 +12,7 @@ from opaque_backend import private
 from opaque_backend.errors import OptionError
 from opaque_backend.graph.importer import import_graph
 from opaque_backend.graph.ir import leaves, mapped
-from opaque_backend.graph.joint import restore_silu_backward
+from opaque_backend.graph.joint import restore_silu_backward, save_selected_operands
 from opaque_backend.graph.mutating import exact_views
 from opaque_backend.graph.protect import protect
 from opaque_backend.graph.saved_layouts import SavedLayouts
@@ -73,6 +73,7 @@ def opaque_stablehlo(
     def split_joint_graph(joint: fx.GraphModule, inputs: Any, **settings: Any) -> Any:
         nonlocal saved
         restore_silu_backward(joint)
+        save_selected_operands(joint)
         # Merging equal calls would run a black box less often than eager. XLA merges the rest.
         with torch._functorch.config.patch(cse=False):
             forward, backward = private.min_cut_rematerialization_partition(

@@ -296,6 +296,31 @@ def test_extremes_keep_a_nan_wherever_it_lies(shape, dtype, lowerer):
         assert_same(run(x), model(x), rtol=0, atol=0)
 
 
+def _amax_by_scatter(x):
+    rows = torch.arange(len(x))[:, None].expand_as(x) % 7
+    return x.new_zeros(7, x.shape[1]).scatter_reduce(0, rows, x, "amax", include_self=False)
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize(
+    "extreme",
+    [lambda x: x.amax(1), lambda x: x.t().amin(0), lambda x: x.norm(math.inf, 1), _amax_by_scatter],
+    ids=["amax", "view", "norm", "scatter"],
+)
+def test_gradient_of_an_extreme_finds_its_element(extreme, checkpointed, lowerer):
+    def block(x, y):
+        x, y = x.cumsum(1), y.cumsum(0) / 8
+        return extreme(x * y + x), extreme((y / 2).sinh())
+
+    def model(x, y):
+        return checkpoint(block, x, y, use_reentrant=False) if checkpointed else block(x, y)
+
+    x, y = (torch.randn(64, 199, requires_grad=True) for _ in range(2))
+    programs = check(model, x, y, lowerer=lowerer, tolerance=1e-3)
+    backward = [call.name for region in programs[1].plan.regions for call in region.calls]
+    assert ("aten::sinh" in backward) == checkpointed
+
+
 @pytest.mark.parametrize("length", [2**24, 2**24 + 2])
 def test_index_of_an_extreme_is_exact_past_float32(length):
     x = torch.zeros(length, dtype=torch.uint8)

@@ -1,9 +1,12 @@
-"""Restores what tracing takes apart in a joint graph, before that is split in two."""
+"""Decides what a forward graph saves, before the joint graph is split in two."""
 
+import math
+import operator
 from typing import Any
 
 import torch
 from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
 
 aten: Any = torch.ops.aten
 
@@ -12,6 +15,35 @@ _SILU_BACKWARD = [
     *(aten.fill.Scalar, aten.sub.Tensor, aten.mul.Tensor),
     *(aten.add.Scalar, aten.mul.Tensor, aten.mul.Tensor),
 ]
+# Their gradients go to the elements that equal the result.
+_SELECTING = (
+    *(aten.amax.default, aten.amin.default, aten.aminmax.default, aten.max.default),
+    *(aten.min.default, aten.median.default, aten.nanmedian.default),
+)
+_SCATTERING = (aten.scatter_reduce.two, aten.index_reduce.default, aten.segment_reduce.default)
+
+
+def save_selected_operands(joint: fx.GraphModule) -> None:
+    """Computed again, an operand can round differently, and then no element gets the gradient."""
+    for node in filter(_selects, joint.graph.nodes):
+        for operand in map(_viewed, node.all_input_nodes):
+            # Where the user asked for checkpointing, the result is computed again too.
+            operand.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+
+
+def _viewed(node: Any) -> fx.Node:
+    """What it is a view of. The partition would take any view again."""
+    while node.target is operator.getitem or getattr(node.target, "is_view", False):
+        node = node.args[0]
+    return node
+
+
+def _selects(node: fx.Node) -> bool:
+    if node.target in _SCATTERING:
+        return any(arg in ("amax", "amin", "max", "min") for arg in node.args)
+    if node.target is aten.linalg_vector_norm.default:
+        return node.args[1:2] in [(math.inf,), (-math.inf,)]
+    return node.target in _SELECTING
 
 
 def restore_silu_backward(joint: fx.GraphModule) -> None:

@@ -43,7 +43,9 @@ def faster_reduction(reduce: Any) -> Any:
         return None
     ops, sources = formula(x, reduce)
     short = len(dims) == 1 and x.type.shape[dims[0]] <= _MAX_TERMS
-    awkward, cheap = ops & _AWKWARD, ops and not ops & TRANSCENDENTAL
+    # YNNPACK rounds otherwise than a loop, and an extreme may be compared with a loop's result.
+    awkward = ops & _AWKWARD or (ops and kind != "add")
+    cheap = ops and not ops & TRANSCENDENTAL
     split = _even_split(x.type.shape, dims) if awkward or cheap else None
     if not (short or split):
         reduce.operands[0] = stored(x) if awkward else x
