@@ -14,13 +14,14 @@ from pathlib import Path
 
 import torch
 from torch.testing._internal import common_methods_invocations
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 from opaque_backend.lowering.regions import choose_lowerer
 from opaque_backend.program.islands import islands_of
 from opaque_backend.report.session import observing
 
-KINDS = {name: getattr(torch, name) for name in ("float32", "float64", "bfloat16", "int64", "bool")}
+DTYPES = "float32 float64 bfloat16 float16 int64 int8 uint8 bool"
+KINDS = {name: getattr(torch, name) for name in DTYPES.split()}
 KINDS["grad"] = torch.float32
 # (rtol, atol)
 TOLERANCES = {
@@ -148,6 +149,15 @@ def _check(op, samples, backend, options=None):
         return f"{type(error).__name__}: {' '.join(str(error).split())[-400:]}"
 
 
+def _over_the_whole_range(leaf):
+    """The database's own integers are single digits, which never reach a sign bit or overflow."""
+    if isinstance(leaf, torch.Tensor) and leaf.dtype in (torch.int8, torch.uint8):
+        limits = torch.iinfo(leaf.dtype)
+        wide = torch.randint_like(leaf, limits.min, limits.max + 1)
+        return torch.where(torch.rand(leaf.shape) < 0.5, wide, leaf)
+    return leaf
+
+
 def _samples(op, kind, count):
     torch.manual_seed(0)
     generated = op.sample_inputs("cpu", KINDS[kind], requires_grad=kind == "grad")
@@ -156,6 +166,7 @@ def _samples(op, kind, count):
     usable = []
     for sample in seen:
         try:
+            sample.input, sample.args = tree_map(_over_the_whole_range, (sample.input, sample.args))
             results, _, _ = _run(op, [sample])
         except Exception:
             continue

@@ -235,7 +235,14 @@ def power(base: Any, exponent: Any) -> Array:
 
 
 rule(prims.shift_left)(functools.partial(binary, "shift_left"))
-rule(prims.shift_right_arithmetic)(functools.partial(binary, "shift_right"))
+
+
+@rule(prims.shift_right_arithmetic)
+def shift_right(a: Any, b: Any) -> Array:
+    a, b = _lifted(a, b)
+    # The core op takes the top bit for a sign.
+    signed = torch.int16 if a.dtype == torch.uint8 else a.dtype
+    return binary("shift_right", a.to(signed), b.to(signed)).to(a.dtype)
 
 
 rule(aten.__lshift__)(functools.partial(through_torch, torch.bitwise_left_shift))
