@@ -198,6 +198,11 @@ def test_a_summed_formula_is_stored_once_at_most(term, length, stores, lowerer, 
     assert re.findall(r"\[100,(\d+)\]\S* fusion\(", text) == stores
 
 
+def test_long_sum_of_narrow_rows_is_folded_first(lowerer, tmp_path):
+    points = torch.randn(4000, 3)
+    assert "[500,3]" in optimised(lambda x: x.mean(0), points, folder=tmp_path, lowerer=lowerer)
+
+
 def test_a_loop_does_not_repeat_what_others_read(lowerer, tmp_path):
     def model(x, y):
         shared = x - y

@@ -19,7 +19,7 @@ SPECIALS = [0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 2.5, -3.5, 49.0, 88.0, 100.0, -80.0
 SPECIALS += [1e-5, math.inf, -math.inf, math.nan]
 UNARY = """abs neg exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan tanh sinh cosh asin
 acos atan asinh acosh atanh erf sigmoid relu floor ceil trunc round frac sign signbit reciprocal
-isfinite isinf isnan nan_to_num square logit"""
+isfinite isinf isnan nan_to_num square logit angle"""
 BINARY = """add sub mul div maximum minimum fmax fmin atan2 pow fmod remainder floor_divide
 copysign eq lt logaddexp xlogy"""
 ACTIVATIONS = "silu softplus elu leaky_relu hardtanh hardswish hardsigmoid logsigmoid mish"
@@ -61,6 +61,15 @@ def test_special_values_in_reductions_at_every_size(size, special, lowerer):
         )
 
     check(model, x, lowerer=lowerer, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16], ids=str)
+def test_shifts_of_every_byte(dtype, lowerer):
+    def model(x, by):
+        return x >> 4, x << 4, x >> by, x << by, 100 >> by
+
+    x, by = torch.arange(256).to(dtype), torch.tensor([0, 1, 7, 8, 9, 16, 200]).to(dtype)
+    check(model, x, by[:, None], lowerer=lowerer)
 
 
 def test_promotion_and_exact_wide_types(lowerer):

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check, custom_op, significant_strides, stablehlo_ops
+from support import assert_same, check, compiled, custom_op, significant_strides, stablehlo_ops
 from torch import nn
 
 import opaque_backend as ob
@@ -315,6 +315,66 @@ def test_gradient_of_windows_adds_slices(dim, lowerer):
 
     x = torch.randn(12, 11, 13, requires_grad=True)
     assert "scatter" not in stablehlo_ops(check(model, x, lowerer=lowerer).text)
+
+
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_patches_of_an_image_are_slices(batch, lowerer):
+    def model(x):
+        geometries = [(3, 1, 1, 1), (4, 1, 0, 4), ((2, 3), (2, 1), (0, 2), (3, 2)), (1, 1, 0, 5)]
+        return [F.unfold(x, *geometry) for geometry in geometries]
+
+    text = check(model, torch.randn(*batch, 3, 11, 13), lowerer=lowerer).text
+    assert "gather" not in stablehlo_ops(text)
+
+
+@pytest.mark.parametrize("padding", [None, 0, -2])
+def test_gradient_of_an_embedding_masks_no_update(padding, lowerer):
+    ids, weight = torch.randint(9, (4, 30)), torch.randn(9, 6, requires_grad=True)
+    programs = check(lambda *two: F.embedding(*two, padding), ids, weight, lowerer=lowerer)
+    assert not re.findall(r"select.*xf32>", programs[1].as_text())
+
+
+@pytest.mark.parametrize(
+    ("shape", "given", "dim", "indices"),
+    [
+        ((9, 5, 6), (20, 1, 1), 0, "20x1"),
+        ((9, 5, 6), (20, 5, 1), 0, "20x5x1"),
+        ((9, 5, 6), (20, 1, 6), 0, "20x5x6x1"),
+        ((20, 9, 6), (20, 5, 1), 1, "20x5x1"),
+    ],
+    ids=["rows", "last", "middle", "batched"],
+)
+def test_an_expanded_index_picks_whole_rows(shape, given, dim, indices, lowerer):
+    def model(x, index, source):
+        index = index.expand_as(source)
+        largest = x.scatter_reduce(dim, index, source, "amax", include_self=False)
+        return x.gather(dim, index), x.scatter_add(dim, index, source), largest
+
+    x, source = torch.randn(shape, requires_grad=True), torch.randn(20, 5, 6)
+    text = check(model, x, torch.randint(9, given), source, lowerer=lowerer).text
+    taken = re.findall(r'stablehlo.gather".*, tensor<([\dx]+)xi32>\)', text)
+    assert set(taken) == {indices}
+
+
+def test_an_expanded_index_may_cover_part_of_a_row(lowerer):
+    def model(x, index, source):
+        return x.gather(0, index), x.scatter_add(0, index, source)
+
+    x, source = torch.randn(9, 5, 7), torch.randn(20, 5, 6)
+    index = torch.randint(9, (20, 1, 1)).expand_as(source)
+    # Eager's own shortcut for an expanded index is wrong here.
+    expected = model(x, index.contiguous(), source)
+    assert_same(compiled(model, lowerer=lowerer)(x, index, source), expected)
+
+
+def test_export_does_not_take_an_expanded_example_for_a_promise():
+    class Pick(nn.Module):
+        def forward(self, x, index):
+            return x.gather(0, index[1:])
+
+    x, index = torch.randn(9, 6), torch.randint(9, (20, 6))
+    program = ob.export(Pick(), (x, index[:, :1].expand(-1, 6)))
+    assert torch.equal(program(x, index), Pick()(x, index))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64, torch.bool], ids=str)

@@ -52,6 +52,8 @@ class Array:
     position: int
     shape: tuple[Any, ...]
     dtype: torch.dtype
+    # The dimensions along which an op's operand is known only to repeat.
+    repeats: tuple[int, ...] = ()
 
     __add__, __radd__ = _operator("add"), _operator("add", swap=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", swap=True)

@@ -42,9 +42,10 @@ class Decomposition:
 
 
 class Normaliser:
-    """With `ranges`, symbolic sizes are lowered as such. Without, they make islands."""
+    """An export gives `ranges`. Its symbolic sizes are lowered, and its strides may not hold."""
 
     def __init__(self, ranges: SizeRanges | None = None) -> None:
+        self._strides_hold = ranges is None
         self._memo: dict[Any, Decomposition | str] = {}
         self._sizes = SizeTable()
         self._symbols: dict[str, torch.SymInt] = {}
@@ -109,7 +110,9 @@ class Normaliser:
 
         def parameter(type: TensorType) -> Array:
             position = trace.builder.parameter(type.shape, type.dtype)
-            return Array(position, tuple(map(sized, type.shape)), type.dtype)
+            steps = enumerate(type.strides if self._strides_hold else ())
+            repeats = tuple(dim for dim, step in steps if step == 0)
+            return Array(position, tuple(map(sized, type.shape)), type.dtype, repeats)
 
         arrays = {value: parameter(value.tensor) for value in call.operands}
         draws = call.is_random

@@ -46,7 +46,8 @@ def faster_reduction(reduce: Any) -> Any:
     # YNNPACK rounds otherwise than a loop, and an extreme may be compared with a loop's result.
     awkward = ops & _AWKWARD or (ops and kind != "add")
     cheap = ops and not ops & TRANSCENDENTAL
-    split = _even_split(x.type.shape, dims) if awkward or cheap else None
+    narrow = x.type.rank - 1 not in dims and 1 < x.type.shape[-1] < _VECTOR
+    split = _even_split(x.type.shape, dims) if awkward or cheap or narrow else None
     if not (short or split):
         reduce.operands[0] = stored(x) if awkward else x
         return None

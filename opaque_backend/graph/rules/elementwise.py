@@ -261,7 +261,9 @@ def hypot(a: Array, b: Array) -> Array:
 @rule(aten.angle.default)
 @in_float32
 def angle(x: Array) -> Array:
-    return where(is_nan(x), x, (x < 0).to(x.dtype) * math.pi)
+    # Torch's versions disagree on whether -0 is negative.
+    negative = sign_bit(x) if torch.tensor(-0.0, device="cpu").angle() else x < 0
+    return where(is_nan(x), x, negative.to(x.dtype) * math.pi)
 
 
 @rule(aten.binary_cross_entropy.default)

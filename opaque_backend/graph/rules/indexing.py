@@ -137,6 +137,24 @@ def embedding(weight: Array, indices: Array, *_: Any, **__: Any) -> Array:
     return take(weight, 0, checked(indices, weight.shape[0]))
 
 
+def _summed_by_row(updates: Array, indices: Array, rows: Any) -> Array:
+    zeros = full([rows, updates.shape[-1]], 0, updates.dtype)
+    return scatter(zeros, [checked(indices, rows)], updates, "add")
+
+
+@rule(aten.embedding_dense_backward.default)
+def embedding_backward(
+    grad: Array, indices: Array, rows: Any, padding: int, by_frequency: bool
+) -> Any:
+    """Torch's decomposition masks each update, even where no row is padding."""
+    if by_frequency:
+        return NotImplemented
+    total = _summed_by_row(grad.widened(), indices, rows)
+    if padding >= 0:
+        total = scatter(total, [scalar(padding, torch.int64)], scalar(0, total.dtype), "set")
+    return total.to(grad.dtype)
+
+
 @rule(aten._embedding_bag_backward.default)
 def embedding_bag_backward(grad: Array, indices: Array, offsets: Array, *rest: Any) -> Array:
     """ATen sorts the indices first, which takes longer than the sums."""
@@ -152,8 +170,7 @@ def embedding_bag_backward(grad: Array, indices: Array, offsets: Array, *rest: A
     updates = gather(grad.widened(), [bags])
     if weights is not None:
         updates = updates * weights.widened().spread(updates.shape, [0])
-    zeros = full([rows, grad.shape[1]], 0, updates.dtype)
-    return scatter(zeros, [checked(indices, rows)], updates, "add").to(grad.dtype)
+    return _summed_by_row(updates, indices, rows).to(grad.dtype)
 
 
 @rule(aten.index_select.default)
@@ -179,12 +196,22 @@ def index_add(x: Array, dim: int, index: Array, source: Array, *, alpha: Any = 1
     return _assign_rows(x, dim, index, source if alpha == 1 else source * alpha, "add")
 
 
+def _coordinates(x: Array, dim: int, index: Array) -> list[Array]:
+    """An index that only repeats over the last dimensions picks whole rows of them."""
+    repeats = index.repeats
+    for last in range(index.ndim - 1, dim, -1):
+        if last not in repeats or not same_size(index.shape[last], x.shape[last]):
+            break
+        index = index.slice(last, 0, 1).reshape(index.shape[:last])
+    return along(checked(index, x.shape[dim]), dim)
+
+
 @rule(aten.gather.default)
 def gather_along(x: Array, dim: int, index: Array, *, sparse_grad: bool = False) -> Array:
     if statically_known_true(index.size == 0):
         return full(index.shape, 0, x.dtype)
     rows = at_least_1d(x)
-    coordinates = along(checked(at_least_1d(index), rows.shape[dim]), x.axis(dim))
+    coordinates = _coordinates(rows, x.axis(dim), at_least_1d(index))
     return gather(rows, coordinates).reshape(index.shape)
 
 
@@ -194,12 +221,13 @@ def _scatter_along(x: Array, dim: int, index: Array, source: Any, combine: str) 
     rows, index, updates = at_least_1d(x), at_least_1d(index), scalar(source, x.dtype)
     for axis in range(updates.ndim):
         updates = updates.slice(axis, 0, index.shape[axis])
-    dim, index = x.axis(dim), checked(index, rows.shape[dim])
+    dim = x.axis(dim)
     if combine in ("set", "add") and all(map(same_size, index.shape, rows.resized(dim, 1))):
         # One write for each row, as in the gradient of a maximum or a loss. This form fuses.
         written = updates if combine == "set" else rows + updates
-        return where(iota(rows.shape, dim).eq(index), written, rows).reshape(x.shape)
-    coordinates = along(index, dim)
+        chosen = iota(rows.shape, dim).eq(checked(index, rows.shape[dim]))
+        return where(chosen, written, rows).reshape(x.shape)
+    coordinates = _coordinates(rows, dim, index)
     if combine == "set":
         return scatter(rows, coordinates, updates, combine).reshape(x.shape)
     return (
