@@ -72,6 +72,18 @@ def test_shifts_of_every_byte(dtype, lowerer):
     check(model, x, by[:, None], lowerer=lowerer)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_operands_are_rounded_to_sixteen_bits_first(dtype, lowerer):
+    def model(x, tenth, whole):
+        masks = x == 0.1, x > 0.1, x <= tenth, x != -1e4 - 1, x == whole, x < math.nan
+        return masks, x - 0.1, 0.1 - x, x % 0.1, x.fmod(tenth), x + whole, x * 0.1, x**1e-9
+
+    x = torch.tensor([0.1, 0.2, -1e4 - 1, 2049, 3], dtype=dtype)
+    args = x, torch.tensor(0.1), torch.tensor([0, 1, -10_001, 2049, 3])
+    check(model, *args, lowerer=lowerer, tolerance=0)
+    check(lambda x: F.threshold(x, 0.1, -1), x.requires_grad_(), lowerer=lowerer, tolerance=0)
+
+
 def test_promotion_and_exact_wide_types(lowerer):
     def model(big, small, flags, double):
         return (

@@ -60,6 +60,11 @@ def apply(op: Any, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+def is_decomposing() -> bool:
+    """Whether the op in hand is a piece of torch's decomposition of another."""
+    return bool(_OPEN_OPS.get())
+
+
 def through_torch(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Runs a function of tensors on Arrays."""
     args, kwargs = mapped((args, kwargs), _Traced, Array)
