@@ -98,11 +98,13 @@ def sliced_once(part: Any) -> None:
     """XLA would compute the operand again for each slice that overlaps another."""
     whole = part.operand
     slices = (use.owner.operation for use in whole.uses if use.owner.name == "stablehlo.slice")
+    # One slice decides for all, so that many take linear time.
     if _size(whole) < _MIN_ELEMENTS or next(slices) != part.operation:
         return
-    read = sum(_size(op.result) for op in (part, *slices))
+    if sum(_size(op.result) for op in (part, *slices)) < _MIN_OVERLAP * _size(whole):
+        return
     ops, _ = formula(whole, *(use.owner for use in whole.uses))
-    if ops & TRANSCENDENTAL and read >= _MIN_OVERLAP * _size(whole):
+    if ops & TRANSCENDENTAL:
         store_for_all(whole)
 
 

@@ -48,17 +48,17 @@ def faster_reduction(reduce: Any) -> Any:
     cheap = ops and not ops & TRANSCENDENTAL
     narrow = x.type.rank - 1 not in dims and 1 < x.type.shape[-1] < _VECTOR
     split = _even_split(x.type.shape, dims) if awkward or cheap or narrow else None
-    if not (short or split):
-        reduce.operands[0] = stored(x) if awkward else x
-        return None
-    # The loop would compute them again, in whichever order it reads.
-    for source in sources:
-        store_for_all(source)
-    x = reduce.operands[0]
+    if short or split:
+        # The loop would compute them again, in whichever order it reads.
+        for source in sources:
+            store_for_all(source)
+        x = reduce.operands[0]
     if short:
         return _in_a_loop(kind, x, start, dims[0])
-    assert split
-    reduce.operands[0] = _folded(kind, x, *split)
+    if split:
+        reduce.operands[0] = _folded(kind, x, *split)
+    elif awkward:
+        reduce.operands[0] = stored(x)
     return None
 
 
